@@ -1,0 +1,82 @@
+"""Training health for PyTorch: ``pug.init()`` before the loop, findings in your tracker."""
+
+# Names load on first use, so that importing this package costs neither torch nor numpy.
+TYPE_CHECKING = False
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "errors": ("SettingsError", "TrainingStopped"),
+    "hookspecs": ("hookimpl",),
+    "parts": ("Detector", "Probe", "Sink", "Site"),
+    "records": (
+        *("Change", "Finding", "Kind", "ModelInfo", "ModuleInfo", "Note", "Run"),
+        *("Severity", "Status"),
+    ),
+    "session": ("Session", "init", "log", "watch"),
+    "store": ("StoredRun", "load"),
+    "window": ("Event", "Histogram", "Series", "Step", "Table", "Window"),
+}
+
+__all__ = [
+    "Change",
+    "Detector",
+    "Event",
+    "Finding",
+    "Histogram",
+    "Kind",
+    "ModelInfo",
+    "ModuleInfo",
+    "Note",
+    "Probe",
+    "Run",
+    "Series",
+    "Session",
+    "SettingsError",
+    "Severity",
+    "Sink",
+    "Site",
+    "Status",
+    "Step",
+    "StoredRun",
+    "Table",
+    "TrainingStopped",
+    "Window",
+    "hookimpl",
+    "init",
+    "load",
+    "log",
+    "watch",
+]
+
+if TYPE_CHECKING:
+    from pulsegrad.errors import SettingsError, TrainingStopped
+    from pulsegrad.hookspecs import hookimpl
+    from pulsegrad.parts import Detector, Probe, Sink, Site
+    from pulsegrad.records import (
+        Change,
+        Finding,
+        Kind,
+        ModelInfo,
+        ModuleInfo,
+        Note,
+        Run,
+        Severity,
+        Status,
+    )
+    from pulsegrad.session import Session, init, log, watch
+    from pulsegrad.store import StoredRun, load
+    from pulsegrad.window import Event, Histogram, Series, Step, Table, Window
+else:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        for home, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f"pulsegrad.{home}"), name)
+                return value
+        raise AttributeError(f"module 'pulsegrad' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

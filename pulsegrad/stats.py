@@ -1,0 +1,75 @@
+"""The built-in statistics and events: one vocabulary for capture, detectors, sinks and docs."""
+
+RUN_PULSE = {
+    "loss": "Unscaled, and summed over the step's backward passes.",
+    "micro_batches": "How many backward passes were summed.",
+    "lr": "Learning rate of the first parameter group. With several, also `lr_group_<i>`.",
+    "grad_norm": "L2 norm of all gradients, unscaled and before clipping.",
+    "step_time": "Seconds since the previous step ended.",
+    "loss_scale": "The `GradScaler`'s scale for this step. Only with a scaler.",
+    "skipped": "1 if the scaler skipped the update, else 0. Only with a scaler.",
+    "clip_coef": "What clipping by norm multiplied the gradients by; 1 is untouched.",
+    "clip_max_norm": "The threshold given to clipping by norm.",
+}
+"""Run-level, on every step. Numbers given to ``pug.log`` join them under their own names."""
+
+MODULE_PULSE = {
+    "grad_norm": "As above, for the module's own parameters. Unobserved when it has no gradient.",
+}
+"""Per module, on every step, for each module with a trainable parameter in an optimizer."""
+
+RUN_SAMPLE = {
+    "weight_norm": "L2 norm of all trainable weights, after the update.",
+    "update_ratio": "Size of the real update over the size of the weights.",
+    "grad_carryover": "Norm of the gradients still present when the step's first backward began.",
+    "optimizer_step": "The optimizer's own count of its updates, after this one.",
+    "scheduler_step": "The learning-rate scheduler's count, if there is one.",
+    "autocast_in_step": "1 if the update ran inside an autocast region that caches weight casts.",
+}
+"""Run-level, on sampled steps."""
+
+MODULE_SAMPLE = {
+    "weight_norm": "L2 norm of the module's trainable weights, after the update.",
+    "update_ratio": "Real update over weights, on fixed elements. Unobserved for zero weights.",
+    "update_rms": "Root mean square of the real update, on the same elements.",
+    "update_lost_frac": "Of the elements with a gradient, the share that the update left as is.",
+    "grad_zero_frac": "Share of gradient elements that are exactly zero.",
+    "grad_underflow_frac": "Share that is zero or subnormal in fp16. Only where fp16 is in use.",
+    "adam_eps_frac": "Of the elements with a gradient, the share where eps outweighs sqrt(v).",
+    "adam_rms": "sqrt(mean(g^2 / v)), v bias-corrected: above 1 when v lags behind the gradient.",
+    "calls": "Training calls of the module in the step. 0 means that it did not run.",
+    "eval_mode": "1 if a dropout or batch-norm layer ran in eval mode in a training pass.",
+    "act_mean": "Mean of the output.",
+    "act_std": "Standard deviation of the output.",
+    "act_max": "Largest magnitude in the output.",
+    "act_range_used": "`act_max` over the largest finite number of the output's dtype.",
+    "act_spread": "Variation of the output between examples, over its root mean square.",
+    "act_zero_frac": "Share of the output that is exactly zero.",
+    "dead_frac": "Share of rectified units that fired for none of the last `dead_examples`.",
+    "dead_examples": "How many examples (tokens, positions) `dead_frac` rests on.",
+    "saturated_frac": "Share of tanh or sigmoid outputs whose slope is under 1% of its peak.",
+    "attn_logit_max": "Largest attention logit, in magnitude.",
+}
+"""Per module, on sampled steps."""
+
+HISTOGRAMS = {
+    "weights": "A sample of the weights.",
+    "gradients": "A sample of the gradients.",
+}
+
+EVENTS = {
+    "non_finite": (
+        "A NaN or infinity was born. `where` is input, forward, loss, backward, optimizer, weight "
+        "(already there), buffer or unobserved; the first module is the origin; `op` may name the "
+        "operation."
+    ),
+    "not_optimized": "These modules have trainable parameters that are in no optimizer.",
+    "unregistered": "The loss reaches parameters that these modules hold without registering.",
+    "clipped_before_unscale": "Clipping ran on gradients that still carried the loss scale.",
+    "optimizer_started": (
+        "An optimizer's first update in this run: its `type`, `index`, `eps` and `beta2` if any, "
+        "`state_steps` before the update, `stateful`, and the scheduler's `scheduler_steps`."
+    ),
+    "double_softmax": "Cross-entropy was given the output of a softmax.",
+    "loss_broadcast": "An element-wise loss broadcast `input_shape` against `target_shape`.",
+}

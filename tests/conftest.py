@@ -1,0 +1,31 @@
+"""Every test gets a store of its own, strict mode, and trackers that stay on this machine."""
+
+import os
+import sys
+
+import pytest
+
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_SILENT="true",
+    WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    TOKENIZERS_PARALLELISM="false",
+    OMP_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+)
+
+
+@pytest.fixture(autouse=True)
+def store_dir(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("PULSEGRAD_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PULSEGRAD_DIR", str(tmp_path / "store"))
+    monkeypatch.setenv("PULSEGRAD_STRICT", "1")
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path / "store"
+    if shutdown := getattr(sys.modules.get("pulsegrad.session"), "shutdown", None):
+        shutdown()
