@@ -1,0 +1,2 @@
+def job_id() -> str | None:
+    return None
