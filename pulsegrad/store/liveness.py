@@ -2,15 +2,136 @@
 
 from __future__ import annotations
 
+import os
+import socket
+import sqlite3
+import sys
+import time
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from pulsegrad.records import Run
+from pulsegrad.records import Run, Status
+from pulsegrad.store import evidence, paths
+from pulsegrad.store.writer import RunWriter
+
+LOCK = "alive"
+BEAT_SECONDS = 5.0
+SILENCE_SECONDS = 60.0
+"""Without a lock to go by, a heartbeat this old means death."""
+
+_held: set[Path] = set()
 
 
-def settle(folder: Path, run: Run) -> Run:
+def _try_lock(descriptor: int, shared: bool) -> bool | None:
+    """Whether we got the lock; None where locks do not work. Unlike flock, no fork inherits it."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    try:
+        fcntl.lockf(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:
+        return None
+    return True
+
+
+class Heartbeat:
+    """Marks a folder as in use, by a lock and, for readers on other hosts, a file's time."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder.resolve() / LOCK
+        _held.add(self._path)
+        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        if _try_lock(self._descriptor, shared=False):
+            with suppress(OSError):
+                os.write(self._descriptor, b"locked")
+        self._last = time.monotonic()
+
+    def beat(self) -> None:
+        """Call often; it touches the disk every few seconds."""
+        if time.monotonic() - self._last > BEAT_SECONDS:
+            self._last = time.monotonic()
+            with suppress(OSError):
+                os.utime(self._path)
+
+    def close(self) -> None:
+        """Give up the folder."""
+        _held.discard(self._path)
+        os.close(self._descriptor)
+        with suppress(OSError):
+            self._path.unlink()
+
+
+def last_seen(folder: Path, host: str) -> float | None:
+    """When the folder's owner was last alive; None if it still is."""
+    path = folder.resolve() / LOCK
+    if path in _held:  # Closing any handle to it would drop this process's own lock.
+        return None
+    try:
+        with open(path, "rb") as file:
+            beat = os.fstat(file.fileno()).st_mtime
+            free = _try_lock(file.fileno(), shared=True)
+            trusted = host == socket.gethostname() and bool(file.read())
+    except OSError:
+        return 0.0
+    if free is False:
+        return None
+    return beat if (free and trusted) or time.time() - beat > SILENCE_SECONDS else None
+
+
+def settle(run: Run) -> Run:
     """The run with its true status, error and artifacts."""
-    return run
+    assert run.dir is not None
+    folder = Path(run.artifacts.get("evidence", run.dir))
+    if run.status is Status.COMPLETED:
+        with suppress(OSError, IndexError):
+            if code := (run.dir / evidence.EXIT_CODE).read_bytes()[0]:
+                run = replace(run, status=Status.CRASHED, error=f"exit code {code}")
+    elif run.status is Status.RUNNING and (seen := last_seen(run.dir, run.host)) is not None:
+        status, error = evidence.cause_of_death(folder, seen)
+        with suppress(OSError):
+            seen = max(seen, *(path.stat().st_mtime for path in run.dir.glob("run.sqlite*")))
+        run = replace(run, status=status, error=error, ended=max(seen, run.started))
+    if run.status is Status.COMPLETED:
+        gone = {"evidence"} if not os.path.isdir(folder) else set()
+        return replace(run, artifacts={k: v for k, v in run.artifacts.items() if k not in gone})
+    return replace(run, artifacts={**run.artifacts, **evidence.artifacts(folder)})
 
 
 def adopt_orphans(root: Path) -> None:
     """Make runs of the processes that died before their first step."""
+    with suppress(OSError):
+        for folder in paths.processes_folder(root).iterdir():
+            if (folder / evidence.HAS_RUN).exists():
+                continue
+            process = evidence.read_process(folder)
+            if process and process.records and last_seen(folder, process.host) is not None:
+                with suppress(OSError, sqlite3.Error):
+                    _adopt(root, process)
+
+
+def _adopt(root: Path, process: evidence.Process) -> None:
+    seen = last_seen(process.folder, process.host) or process.started
+    status, error = evidence.cause_of_death(process.folder, seen)
+    run = Run(
+        id=process.folder.name,
+        name=process.name,
+        status=status,
+        error=error,
+        started=process.started,
+        ended=max(seen, process.started),
+        tags=tuple(process.tags),
+        host=process.host,
+        pid=process.pid,
+        command=process.command,
+        rank=process.rank,
+        world_size=process.world_size,
+        artifacts={"evidence": str(process.folder)},
+    )
+    with closing(RunWriter(paths.run_folder(root, run.id, run.started))) as writer:
+        writer.write(run)
+    (process.folder / evidence.HAS_RUN).touch()

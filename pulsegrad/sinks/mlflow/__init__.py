@@ -1,0 +1,7 @@
+"""The mlflow sink."""
+
+from pulsegrad.parts import Sink
+
+
+class MlflowSink(Sink):
+    name = "mlflow"

@@ -1,0 +1,7 @@
+"""The wandb sink."""
+
+from pulsegrad.parts import Sink
+
+
+class WandbSink(Sink):
+    name = "wandb"

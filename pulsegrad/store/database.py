@@ -1,0 +1,96 @@
+"""Opens a run's database for reading, whatever its age and however its writer ended."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import fields
+from pathlib import Path
+
+from pulsegrad.codec import finding_from
+from pulsegrad.records import Finding, ModelInfo, ModuleInfo, Note, Run, Status
+from pulsegrad.store import schema
+from pulsegrad.store.schema import StoreError
+
+_RUN_FIELDS = {item.name for item in fields(Run)}
+
+
+def _in_memory(source: sqlite3.Connection) -> sqlite3.Connection:
+    copy = sqlite3.connect(":memory:", isolation_level=None)
+    with closing(source):
+        source.backup(copy)
+    return copy
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", 5, uri=True, isolation_level=None)
+    try:
+        found = schema.version(db)
+    except sqlite3.OperationalError as error:
+        db.close()
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            raise
+        # A dead writer's journal has to be played, which needs a place that we may write to.
+        with tempfile.TemporaryDirectory() as scratch:
+            for part in path.parent.glob(f"{path.name}*"):
+                shutil.copyfile(part, Path(scratch, part.name))
+            db = _in_memory(sqlite3.connect(Path(scratch, path.name)))
+        found = schema.version(db)
+    except sqlite3.Error:
+        db.close()
+        raise
+    if found != len(schema.MIGRATIONS):
+        db = _in_memory(db)  # Reading never changes a stored run, so the copy is migrated.
+        schema.migrate(db)
+    return db
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[sqlite3.Connection]:
+    """A consistent view of the run. Any failure to read becomes a ``StoreError``."""
+    try:
+        with closing(_open(folder / schema.FILE)) as db:
+            db.execute("BEGIN")
+            yield db
+    except (sqlite3.Error, OSError, StoreError, json.JSONDecodeError) as error:
+        raise StoreError(f"Cannot read the run in {folder}: {error}.") from error
+
+
+def read_run(db: sqlite3.Connection, folder: Path, modules: bool = True) -> Run:
+    """The run as its writer last recorded it."""
+    values = {key: json.loads(value) for key, value in db.execute("SELECT key, value FROM run")}
+    query = (
+        "SELECT name, type, parameters, trainable, dtype, role, adapter FROM modules "
+        "WHERE position IS NOT NULL ORDER BY position"
+    )
+    infos = tuple(ModuleInfo(*row) for row in db.execute(query)) if modules else ()
+    try:
+        model = values["model"]
+        values.update(
+            dir=folder,
+            status=Status(values["status"]),
+            tags=tuple(values["tags"]),
+            notes=tuple(Note(**note) for note in values["notes"]),
+            model=ModelInfo(model["type"], infos, tuple(model["optimizers"])),
+            artifacts={
+                key: os.path.normpath(folder / path) for key, path in values["artifacts"].items()
+            },
+        )
+        return Run(**{key: value for key, value in values.items() if key in _RUN_FIELDS})
+    except (KeyError, TypeError, ValueError) as error:
+        raise StoreError("its description is missing or damaged") from error
+
+
+def read_findings(db: sqlite3.Connection) -> list[Finding]:
+    """All findings, in the order in which they began."""
+    query = f"SELECT {', '.join(schema.FINDING_COLUMNS)} FROM findings ORDER BY step, id"
+    rows = [dict(zip(schema.FINDING_COLUMNS, row, strict=True)) for row in db.execute(query)]
+    return [
+        finding_from(row | {key: json.loads(row[key]) for key in ("modules", "evidence")})
+        for row in rows
+    ]

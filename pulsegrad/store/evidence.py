@@ -1,0 +1,104 @@
+"""The files in which a process leaves word of how it ended, and how to read them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from pulsegrad.records import Status
+
+PROCESS = "process.json"
+STACKS = "stacks.txt"
+"""Written by faulthandler on a fatal signal."""
+SIGTERM = "sigterm.txt"
+"""Written by faulthandler on SIGTERM. Having its own file tells the two deaths apart."""
+STALL = "stall.txt"
+TRACEBACK = "traceback.txt"
+MEMORY = "memory.txt"
+TRACE = "trace.json"
+FLIGHT = "flight.json"
+PROGRESS = "progress.json"
+"""A rank's latest step. The run itself has that of the rank that records it."""
+HAS_RUN = "has-run"
+EXIT_CODE = "exit-code"
+"""In a run's folder: one byte, written by the C library after Python has finished."""
+
+
+@dataclass(frozen=True)
+class Process:
+    """One guarded process, as it described itself when it started."""
+
+    folder: Path
+    name: str = ""
+    tags: tuple[str, ...] = ()
+    command: str = ""
+    host: str = ""
+    pid: int = 0
+    started: float = 0.0
+    job: str | None = None
+    rank: int = 0
+    world_size: int = 1
+    records: bool = True
+    """False for a rank that records no run."""
+
+
+def read_text(path: Path) -> str:
+    """A file's text, or nothing if it is missing."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def read_process(folder: Path) -> Process | None:
+    """None for a folder that has no readable description."""
+    try:
+        data = json.loads(read_text(folder / PROCESS))
+        known = {item.name: data[item.name] for item in fields(Process) if item.name in data}
+        return Process(**known | {"folder": folder})
+    except (ValueError, TypeError):
+        return None
+
+
+def job_of(folder: Path) -> list[Process]:
+    """The process and its fellow ranks, by rank. Of relaunches, the nearest in time is taken."""
+    own = read_process(folder)
+    if own is None or own.job is None:
+        return [own] if own else []
+    peers = [p for p in map(read_process, folder.parent.iterdir()) if p and p.job == own.job]
+    peers = [peer for peer in peers if abs(peer.started - own.started) < 1800]
+    peers.sort(key=lambda peer: -abs(peer.started - own.started))
+    by_rank = {peer.rank: peer for peer in peers}
+    return [by_rank[rank] for rank in sorted(by_rank)]
+
+
+def _written(path: Path) -> float:
+    """When a file got its content; 0 if it has none."""
+    try:
+        status = path.stat()
+    except OSError:
+        return 0.0
+    return status.st_mtime if status.st_size else 0.0
+
+
+def artifacts(folder: Path) -> dict[str, str]:
+    """The evidence that exists, by the names used in ``Run.artifacts``."""
+    files = {"traceback": TRACEBACK, "memory": MEMORY, "trace": TRACE, "flight_recorder": FLIGHT}
+    found = {key: folder / name for key, name in files.items() if _written(folder / name)}
+    for name in (STALL, SIGTERM, STACKS):
+        if _written(folder / name):
+            found["stacks"] = folder / name
+    return {key: str(path) for key, path in found.items()}
+
+
+def cause_of_death(folder: Path, last_alive: float) -> tuple[Status, str]:
+    """Why a process is gone that never said so. A SIGTERM that it long outlived is no cause."""
+    for line in read_text(folder / STACKS).splitlines():
+        if line.startswith("Fatal Python error: "):
+            what = line.removeprefix("Fatal Python error: ")
+            signals = {"Aborted": "SIGABRT", "Segmentation fault": "SIGSEGV", "Bus error": "SIGBUS"}
+            return Status.ABORTED, f"{signals[what]} ({what.lower()})" if what in signals else what
+    if (when := _written(folder / SIGTERM)) and when > last_alive - 120:
+        return Status.TERMINATED, "SIGTERM"
+    return Status.KILLED, "gone without a word: SIGKILL, the out-of-memory killer or a lost machine"

@@ -1,0 +1,185 @@
+"""A stored run, read back."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pulsegrad.codec import jsonable
+from pulsegrad.records import Finding, Run
+from pulsegrad.store import liveness
+from pulsegrad.store.database import read_findings, read_run, reading
+from pulsegrad.window import Event, Histogram, Series, Table, Window
+
+_ALL = (-(2**62), 2**62)
+
+
+def _names(db: sqlite3.Connection) -> list[str]:
+    """Hop from one statistic to the next along the index, instead of scanning every row."""
+    names: list[str] = []
+    query = "SELECT min(stat) FROM run_stats WHERE stat > ?"
+    while (name := db.execute(query, names[-1:] or [""]).fetchone()[0]) is not None:
+        names.append(name)
+    return names
+
+
+def _series(db: sqlite3.Connection, stat: str, span: tuple[int, int]) -> Series:
+    query = "SELECT step, value FROM run_stats WHERE stat = ? AND step BETWEEN ? AND ? ORDER BY 1"
+    rows = db.execute(query, (stat, *span)).fetchall()
+    return Series([row[0] for row in rows], [float(row[1]) for row in rows])
+
+
+def _table(db: sqlite3.Connection, stat: str, condition: str, values: list[Any]) -> Table:
+    rows = db.execute(
+        "SELECT step, module, value FROM module_values "
+        f"WHERE stat = (SELECT id FROM stats WHERE name = ?) AND {condition}",
+        (stat, *values),
+    ).fetchall()
+    if not rows:
+        return Table()
+    steps, row_of = np.unique([row[0] for row in rows], return_inverse=True)
+    present = {row[1] for row in rows}
+    ordered = db.execute("SELECT id, name FROM modules ORDER BY position IS NULL, position, id")
+    names = {key: name for key, name in ordered if key in present}
+    place = {key: index for index, key in enumerate(names)}
+    cells = row_of, [place[row[1]] for row in rows]
+    grid = np.zeros((len(steps), len(names)))
+    observed = np.zeros(grid.shape, dtype=np.bool_)
+    grid[cells], observed[cells] = [float(row[2]) for row in rows], True
+    return Table(steps, tuple(names.values()), grid, observed)
+
+
+class StoredRun:
+    """One run in the store. It may still be training: methods read what is there now."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = Path(folder)
+        with reading(self._folder) as db:
+            run, findings = read_run(db, self._folder), read_findings(db)
+        self.run: Run = liveness.settle(run)
+        """Its description, when it was loaded."""
+        self.findings: list[Finding] = findings
+        """All of them, resolved and folded ones included, when it was loaded."""
+
+    def __repr__(self) -> str:
+        run = self.run
+        return f"<StoredRun {run.name!r} {run.id}: {run.status}, {run.steps} steps>"
+
+    def _repr_html_(self) -> str:
+        from importlib import import_module
+
+        return str(import_module("pulsegrad.report.html").notebook_frame(self))
+
+    def run_stats(self) -> list[str]:
+        """The names of the run-level statistics."""
+        with reading(self._folder) as db:
+            return _names(db)
+
+    def module_stats(self) -> list[str]:
+        """The names of the per-module statistics."""
+        with reading(self._folder) as db:
+            return [row[0] for row in db.execute("SELECT name FROM stats ORDER BY name")]
+
+    def series(self, stat: str, module: str | None = None) -> Series:
+        """One statistic of the run, or of one module."""
+        if module is not None:
+            return self.table(stat, module=module).column(module)
+        with reading(self._folder) as db:
+            return _series(db, stat, _ALL)
+
+    def table(self, stat: str, *, rows: int | None = None, module: str | None = None) -> Table:
+        """A per-module statistic. ``rows`` thins it to that many steps, ending with the last."""
+        with reading(self._folder) as db:
+            steps: list[int] = []
+            query = (
+                "SELECT max(step) FROM module_values "
+                "WHERE stat = (SELECT id FROM stats WHERE name = ?) AND step < ?"
+            )
+            while rows != 1 or not steps:
+                step = db.execute(query, (stat, steps[-1] if steps else _ALL[1])).fetchone()[0]
+                if step is None:
+                    break
+                steps.append(step)
+            if rows is not None and len(steps) > rows:
+                steps = [steps[i] for i in np.linspace(0, len(steps) - 1, rows).astype(int)]
+            condition = "step IN (SELECT value FROM json_each(?))"
+            if module is None:
+                return _table(db, stat, condition, [json.dumps(steps)])
+            condition += " AND module = (SELECT id FROM modules WHERE name = ?)"
+            return _table(db, stat, condition, [json.dumps(steps), module])
+
+    def window(self, first: int = _ALL[0], last: int = _ALL[1]) -> Window:
+        """All that is stored from step ``first`` to step ``last``."""
+        span, within = (first, last), "WHERE step BETWEEN ? AND ? ORDER BY step"
+        with reading(self._folder) as db:
+            steps = db.execute(f"SELECT step, time, sampled FROM steps {within}", span).fetchall()
+            events = db.execute(f"SELECT * FROM events {within}, rowid", span).fetchall()
+            histograms = db.execute(f"SELECT * FROM histograms {within}", span).fetchall()
+            return Window(
+                [row[0] for row in steps],
+                times=[row[1] for row in steps],
+                sampled=[row[2] for row in steps],
+                run_stats={stat: _series(db, stat, span) for stat in _names(db)},
+                module_stats={
+                    stat: _table(db, stat, "step BETWEEN ? AND ?", list(span))
+                    for (stat,) in db.execute("SELECT name FROM stats").fetchall()
+                },
+                events=[Event(*row[:2], *map(json.loads, row[2:])) for row in events],
+                histograms=[
+                    Histogram(row[0], row[1], row[2], *(tuple(json.loads(x)) for x in row[3:]))
+                    for row in histograms
+                ],
+                model=self.run.model,
+            )
+
+    def windows(self, size: int = 1000, after: int | None = None) -> Iterator[Window]:
+        """The run in windows of ``size`` steps, from its start or from just ``after`` a step."""
+        first = _ALL[0] if after is None else after + 1
+        while True:
+            with reading(self._folder) as db:
+                query = "SELECT step FROM steps WHERE step >= ? ORDER BY step LIMIT 1 OFFSET ?"
+                following = db.execute(query, (first, size)).fetchone()
+            window = self.window(first, following[0] - 1 if following else _ALL[1])
+            if len(window) or window.run_stats:
+                yield window
+            if not following:
+                return
+            first = following[0]
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """Every value as step, module, stat and value, in step order. ``module`` is "" for the run.
+
+        ``pandas.DataFrame(run.rows())`` takes this directly.
+        """
+        for window in self.windows(200):
+            rows = [
+                (step, "", stat, value)
+                for stat, series in window.run_stats.items()
+                for step, value in zip(series.steps.tolist(), series.values.tolist(), strict=True)
+            ]
+            for stat, table in window.module_stats.items():
+                where = np.nonzero(table.observed)
+                cells = table.steps[where[0]].tolist(), where[1], table.values[where].tolist()
+                rows += [(s, table.modules[m], stat, v) for s, m, v in zip(*cells, strict=True)]
+            for step, module, stat, value in sorted(rows, key=lambda row: row[0]):
+                yield {"step": step, "module": module, "stat": stat, "value": value}
+
+    def history(self) -> dict[str, list[float]]:
+        """Run-level statistics as equally long columns, for ``pandas.DataFrame``; NaN in gaps."""
+        found = {stat: self.series(stat) for stat in self.run_stats()}
+        steps = np.unique(np.concatenate([Series().steps, *(s.steps for s in found.values())]))
+        columns = {"step": steps.tolist()}
+        for stat, series in found.items():
+            values = np.full(len(steps), np.nan)
+            values[np.searchsorted(steps, series.steps)] = series.values
+            columns.setdefault(stat, values.tolist())
+        return columns
+
+    def finding_rows(self) -> list[dict[str, Any]]:
+        """The findings as dictionaries, for ``pandas.DataFrame``."""
+        return [jsonable(finding) for finding in self.findings]

@@ -1,0 +1,172 @@
+"""Writes one run's database. Each call to ``write`` is one transaction."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import fields
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pulsegrad.codec import dumps
+from pulsegrad.records import Finding, ModelInfo, Run
+from pulsegrad.store import paths, schema
+from pulsegrad.text import encodable
+from pulsegrad.window import Floats, Table, Window
+
+_RUN_KEYS = [item.name for item in fields(Run) if item.name not in ("dir", "model", "artifacts")]
+
+
+def _cells(values: Floats) -> list[Any]:
+    cells: list[Any] = values.tolist()
+    if (total := sum(cells)) == total:
+        return cells
+    return [cell if cell == cell else schema.NAN for cell in cells]
+
+
+class RunWriter:
+    """The one writer of a run. A failed ``write`` leaves nothing behind, and may be repeated."""
+
+    def __init__(self, folder: Path, timeout: float = 1.0) -> None:
+        self._folder = folder
+        path = folder / schema.FILE
+        if not path.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+        self._db = sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
+        try:
+            # A write-ahead log needs shared memory, which network file systems do not keep.
+            mode = "WAL" if paths.on_local_disk(folder) else "TRUNCATE"
+            self._db.execute(f"PRAGMA journal_mode = {mode}")
+            self._db.execute("PRAGMA synchronous = NORMAL")
+            self._db.execute("PRAGMA mmap_size = 0")
+            schema.migrate(self._db)
+        except BaseException:
+            self._db.close()
+            raise
+        self._forget()
+
+    def _forget(self) -> None:
+        self._written: dict[str, object] = {}
+        self._model: ModelInfo | None = None
+        self._ids: dict[str, dict[str, int]] = {"modules": {}, "stats": {}}
+
+    def write(
+        self,
+        run: Run | None = None,
+        windows: Sequence[Window] = (),
+        findings: Iterable[Finding] = (),
+        replace_findings: bool = False,
+    ) -> None:
+        """Store all of this, or raise ``sqlite3.Error`` and store none."""
+        try:
+            with self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                if run is not None:
+                    self._write_run(run)
+                for window in windows:
+                    self._write_window(window)
+                if replace_findings:
+                    self._db.execute("DELETE FROM findings")
+                for finding in findings:
+                    self._write_finding(finding)
+        except BaseException:
+            self._forget()
+            raise
+
+    def _write_run(self, run: Run) -> None:
+        values = {key: getattr(run, key) for key in _RUN_KEYS}
+        values["model"] = {"type": run.model.type, "optimizers": run.model.optimizers}
+        # Relative to the run, so that a store can be moved or mounted elsewhere.
+        values["artifacts"] = {
+            key: os.path.relpath(path, self._folder) for key, path in run.artifacts.items()
+        }
+        changed = [
+            (key, dumps(value))
+            for key, value in values.items()
+            if key not in self._written or self._written[key] != value
+        ]
+        self._db.executemany("INSERT OR REPLACE INTO run VALUES (?, ?)", changed)
+        self._written = values
+        if run.model is not self._model:
+            self._model = run.model
+            self._db.execute("UPDATE modules SET position = NULL")
+            self._db.executemany(
+                "UPDATE modules SET position=?, type=?, parameters=?, trainable=?, dtype=?, "
+                "role=?, adapter=? WHERE id=?",
+                [
+                    (
+                        *(place, info.type, info.parameters, info.trainable, info.dtype),
+                        *(info.role, info.adapter, self._id("modules", info.name)),
+                    )
+                    for place, info in enumerate(run.model.modules)
+                ],
+            )
+
+    def _id(self, table: str, name: str) -> int:
+        known = self._ids[table]
+        if name not in known:
+            row = (encodable(name),)
+            self._db.execute(f"INSERT OR IGNORE INTO {table} (name) VALUES (?)", row)
+            query = f"SELECT id FROM {table} WHERE name = ?"
+            known[name] = self._db.execute(query, row).fetchone()[0]
+        return known[name]
+
+    def _write_window(self, window: Window) -> None:
+        many = self._db.executemany
+        many(
+            "INSERT OR REPLACE INTO steps VALUES (?, ?, ?)",
+            zip(window.steps.tolist(), window.times.tolist(), window.sampled.tolist(), strict=True),
+        )
+        for stat, series in window.run_stats.items():
+            many(
+                "INSERT OR REPLACE INTO run_stats VALUES (?, ?, ?)",
+                zip(repeat(encodable(stat)), series.steps.tolist(), _cells(series.values)),
+            )
+        for stat, table in window.module_stats.items():
+            self._write_table(stat, table)
+        if window.events:
+            many(
+                "INSERT INTO events VALUES (?, ?, ?, ?)",
+                [(e.step, e.name, dumps(e.modules), dumps(e.data)) for e in window.events],
+            )
+        if window.histograms:
+            many(
+                "INSERT INTO histograms VALUES (?, ?, ?, ?, ?)",
+                [
+                    (h.step, h.stat, h.module, dumps(h.edges), dumps(h.counts))
+                    for h in window.histograms
+                ],
+            )
+
+    def _write_table(self, stat: str, table: Table) -> None:
+        ids = np.array([self._id("modules", name) for name in table.modules], dtype=np.int64)
+        rows, columns = np.nonzero(table.observed)
+        self._db.executemany(
+            "INSERT OR REPLACE INTO module_values VALUES (?, ?, ?, ?)",
+            zip(
+                repeat(self._id("stats", stat)),
+                table.steps[rows].tolist(),
+                ids[columns].tolist(),
+                _cells(table.values[rows, columns]),
+            ),
+        )
+
+    def _write_finding(self, finding: Finding) -> None:
+        row = {key: getattr(finding, key) for key in schema.FINDING_COLUMNS}
+        row.update(modules=dumps(finding.modules), evidence=dumps(finding.evidence))
+        self._db.execute(
+            f"INSERT OR REPLACE INTO findings VALUES ({', '.join('?' * len(row))})",
+            [encodable(value) if isinstance(value, str) else value for value in row.values()],
+        )
+
+    def close(self) -> None:
+        """Leave one plain file, which opens on a read-only disk too."""
+        with suppress(sqlite3.Error):
+            self._db.execute("PRAGMA busy_timeout = 100")
+            self._db.execute("PRAGMA journal_mode = DELETE")
+        self._db.close()

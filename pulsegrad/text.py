@@ -1,0 +1,64 @@
+"""Small helpers for words and numbers that people will read."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    """One line, with control characters spelled out so that no terminal obeys them."""
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], str(text))
+
+
+def encodable(text: str) -> str:
+    """Spell out lone surrogates, which undecodable file names leave in a string."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def number(value: float) -> str:
+    """Three significant digits, and no exponent for everyday sizes."""
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else str(value)
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def count(amount: int, noun: str) -> str:
+    """Such as "1 step" or "1,200 steps"."""
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def some(names: Sequence[str], shown: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    rest = len(names) - shown
+    return ", ".join(names[:shown]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def duration(seconds: float) -> str:
+    """A span of time in its most natural unit."""
+    for limit, unit, size in ((1, "ms", 1e-3), (120, "s", 1), (7200, "min", 60), (2e5, "h", 3600)):
+        if seconds < limit:
+            return f"{number(seconds / size)} {unit}"
+    return f"{number(seconds / 86400)} days"
+
+
+def hint(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows "unknown X": the nearest choice, or else all of them."""
+    from difflib import get_close_matches
+
+    known = sorted(choices)
+    if close := get_close_matches(word, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(known)}." if known else "There are none to choose from."
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line."""
+    try:
+        message = " ".join(str(error).split())
+    except Exception:
+        message = ""
+    return f"{type(error).__name__}: {message[:500]}" if message else type(error).__name__
