@@ -11,6 +11,7 @@ import re
 import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,11 @@ def _convert(value: Any, kind: Any) -> Any:
             if value == choice or word == str(choice).lower():
                 return choice
         raise ValueError("one of " + ", ".join(map(str, arguments)))
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        for member in kind:
+            if value is member or word in (member.name.lower(), str(member.value).lower()):
+                return member
+        raise ValueError("one of " + ", ".join(str(member.value) for member in kind))
     if kind is bool:
         if word in TRUE | FALSE or (isinstance(value, int) and value in (0, 1)):
             return word in TRUE if word is not None else bool(value)

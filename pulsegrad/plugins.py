@@ -117,6 +117,16 @@ class Recipe:
     key: object = None
     """Equal for recipes that would make the same thing."""
 
+    def check(self) -> None:
+        """Have a class's constructor judge its settings now. Other failures come with the run."""
+        if self.key is not None:
+            try:
+                self.make()
+            except ValueError as error:
+                raise SettingsError(f"Bad setting for {self.name!r}: {error}") from error
+            except Exception:
+                return
+
 
 def _copier(item: object) -> Callable[[], Any]:
     """The first run gets the user's own object, and later runs copies of it as it was."""
@@ -176,7 +186,7 @@ class Plugins:
             names = offered if choice.only is None else choice.only
         items = [offered[name] for name in names if name not in given]
         return [
-            _recipe(group, item, choice.options, shared=item not in choice.objects)
+            _recipe(group, item, choice.options, shared=all(item is not o for o in choice.objects))
             for item in (*items, *choice.objects)
             if _name(item) not in choice.off
         ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
@@ -58,15 +57,6 @@ def _adapted_layer(name: str, parameter_names: Iterable[str]) -> str | None:
     if match := _FACTOR.search(name):
         return name[: match.start()] or ROOT
     return name if any(_FACTOR.search(key) for key in parameter_names) else None
-
-
-def selector(include: Sequence[str], exclude: Sequence[str]) -> Callable[[str], bool]:
-    """Choose module names by globs. A glob that matches a module covers its children too."""
-
-    def matches(name: str, globs: Sequence[str]) -> bool:
-        return any(fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*") for glob in globs)
-
-    return lambda name: (not include or matches(name, include)) and not matches(name, exclude)
 
 
 class Layout:

@@ -1,0 +1,153 @@
+"""One run's way from windows to detectors to sinks."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pulsegrad.pipeline.detect import Slot
+from pulsegrad.pipeline.hub import Hub, Plan
+from pulsegrad.pipeline.lane import Lane
+from pulsegrad.pipeline.ledger import Ledger
+from pulsegrad.pipeline.runner import Job
+from pulsegrad.records import Finding, Kind, Note, Run, Status
+from pulsegrad.text import count
+from pulsegrad.window import Window
+
+Bindings = Mapping[Lane, object]
+_DETAIL_SECONDS = 10.0
+
+
+class Feed:
+    """Holds the run's current description and findings. Any thread may call it."""
+
+    def __init__(self, hub: Hub, plan: Plan, run: Run, flush: Callable[[float], bool]) -> None:
+        self.run = run
+        self.on_finding: Callable[[Finding], None] = lambda finding: None
+        self._hub, self._settings, self._flush = hub, plan.settings, flush
+        self._lanes = plan.lanes
+        self._ledger = Ledger(hub.plugins.kinds())
+        self._lock = threading.RLock()
+        self._bindings: Bindings = {}
+        self._started: set[Lane] = set()
+        self._notes: dict[tuple[str, str], Note] = {}
+        self._lost: dict[str, int] = {}
+        self._details_due = 0.0
+        self._slots = []
+        for recipe in plan.detectors:
+            try:
+                self._slots.append(Slot(recipe.name, recipe.make(), recipe.mute))
+                self._ledger.learn(self._slots[-1].detector.kinds)
+            except Exception as error:
+                self.fail(f"detector {recipe.name}", error)
+        self.join_trackers()
+
+    @property
+    def findings(self) -> list[Finding]:
+        """So far."""
+        return self._ledger.findings
+
+    def join_trackers(self) -> None:
+        """Take on the trackers that ``sinks="auto"`` now finds in use."""
+        self._lanes += tuple(self._hub.automatic(self._settings, {x.name for x in self._lanes}))
+
+    def bind(self, trainer: object | None) -> Bindings:
+        """Ask the sinks which tracker runs are live. On the training thread, after each step."""
+        answers = {}
+        for lane in self._lanes:
+            if (bind := lane.bind) is not None:
+                try:
+                    answers[lane] = bind(self.run, trainer, self._flush)
+                except Exception as error:
+                    lane.switch_off(error)
+        return answers
+
+    def update(self, **changes: Any) -> None:
+        """Change the run's description. Sinks see it with the next thing that they get."""
+        with self._lock:
+            notes = tuple({**self._hub.notes, **self._notes}.values())
+            self.run = replace(self.run, notes=notes, **changes)
+
+    def announce(self, **changes: Any) -> None:
+        """Change the run's description, and have sinks see it at once."""
+        with self._lock:
+            self.update(**changes)
+            for lane in self._open_lanes():
+                lane.send("", self.run, self._bindings.get(lane))
+
+    def note(self, note: Note) -> None:
+        """Say something once, and keep it with the run."""
+        self._notes = {**self._notes, (note.topic, note.subject): note}
+        self._hub.say_once(note)
+
+    def fail(self, subject: str, error: BaseException) -> None:
+        """Record that a part of this run has been switched off."""
+        self.note(self._hub.failure(subject, error))
+
+    def _lose(self, who: str, steps: int) -> None:
+        self._lost[who] = self._lost.get(who, 0) + steps
+        text = f"{who} fell behind: statistics of {count(self._lost[who], 'step')} were thinned"
+        self.note(Note("coverage", who, text))
+
+    def _open_lanes(self) -> tuple[Lane, ...]:
+        if self.run.status is not Status.RUNNING:
+            return ()
+        for lane in self._lanes:
+            if lane not in self._started:
+                self._started.add(lane)
+                lane.send("pulsegrad_run_started", self.run, self._bindings.get(lane))
+        return self._lanes
+
+    def submit(self, window: Window, bindings: Bindings | None, **changes: Any) -> None:
+        """Hand the next steps to sinks, and then to detectors."""
+        with self._lock:
+            self._bindings = bindings = self._bindings if bindings is None else bindings
+            if len(window):
+                changes.update(steps=self.run.steps + len(window), last_step=int(window.steps[-1]))
+            self.update(model=window.model, **changes)
+            for lane in self._open_lanes():
+                if lost := lane.send_stats(self.run, window, bindings.get(lane)):
+                    self._lose(f"sink {lane.name}", lost)
+        deliver = partial(self.report, bindings=bindings)
+        if not self._hub.runner.put(Job(window, deque(self._slots), deliver, self.fail)):
+            self._lose("detection", len(window))
+
+    def report(
+        self,
+        findings: Iterable[Finding],
+        kinds: Iterable[Kind] = (),
+        bindings: Bindings | None = None,
+        details: bool = False,
+    ) -> None:
+        """Merge findings into the run's, and tell the sinks what has changed."""
+        with self._lock:
+            self._ledger.learn(kinds)
+            self._ledger.add(findings)
+            if details := details or time.monotonic() > self._details_due:
+                self._details_due = time.monotonic() + _DETAIL_SECONDS
+            for finding, change in self._ledger.news(details):
+                for lane in self._open_lanes():
+                    binding = (self._bindings if bindings is None else bindings).get(lane)
+                    lane.send_finding(self.run, finding, change, binding)
+                self.on_finding(finding)
+
+    def request_flush(self) -> dict[Lane, threading.Event]:
+        """Send the latest state of everything, and ask each lane to write it out."""
+        self.report((), details=True)
+        self.announce()
+        return {lane: lane.request_flush() for lane in self._lanes}
+
+    def finish(self, status: Status, error: str | None, **changes: Any) -> None:
+        """End the run. Nothing reaches the sinks after this."""
+        with self._lock:
+            self.report((), details=True)
+            lanes = self._open_lanes()
+            if self.run.status is Status.RUNNING:
+                self.update(status=status, error=error, ended=time.time(), **changes)
+            for lane in lanes:
+                lane.send("pulsegrad_run_finished", self.run, self._bindings.get(lane))

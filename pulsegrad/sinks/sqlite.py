@@ -1,0 +1,137 @@
+"""The local store's sink. It rides out a locked database or a full disk, and catches up."""
+
+from __future__ import annotations
+
+import sqlite3
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pulsegrad.parts import Sink
+from pulsegrad.records import Change, Finding, Run
+from pulsegrad.say import say
+from pulsegrad.store.liveness import Heartbeat
+from pulsegrad.store.writer import RunWriter
+from pulsegrad.text import describe
+from pulsegrad.window import Bools, Ints, Table, Window
+
+AROUND = 10
+"""Per-module gradient norms are kept for this many steps on each side of a finding's start."""
+_RECENT_CELLS = 400_000
+_WAITING_CELLS = 2_000_000
+_WAITING_STEPS = 2_000_000
+_LAST_TRY_SECONDS = 5.0
+
+
+def _with_tables(window: Window, tables: dict[str, Table]) -> Window:
+    return Window(
+        window.steps,
+        times=window.times,
+        sampled=window.sampled,
+        run_stats=window.run_stats,
+        module_stats=tables,
+        events=window.events,
+        histograms=window.histograms if tables else (),
+    )
+
+
+@dataclass
+class _Record:
+    """What one run has yet to write."""
+
+    writer: RunWriter | None = None
+    heartbeat: Heartbeat | None = None
+    written: Run | None = None
+    windows: list[Window] = field(default_factory=list)
+    findings: dict[str, Finding] = field(default_factory=dict)
+    recent: deque[Table] = field(default_factory=deque)
+    recent_cells: int = 0
+    marks: set[int] = field(default_factory=set)
+    failing: bool = False
+
+    def near_marks(self, steps: Ints) -> Bools:
+        near = np.zeros(len(steps), dtype=np.bool_)
+        for mark in self.marks:
+            near |= np.abs(steps - mark) <= AROUND
+        return near
+
+    def shed(self) -> None:
+        """Keep the backlog bounded: per-module values go first, and the oldest steps last."""
+        if len(self.windows) < 32:
+            return
+        window = Window.join(self.windows)
+        if sum(table.values.size for table in window.module_stats.values()) > _WAITING_CELLS:
+            window = _with_tables(window, {})
+        if len(window) > _WAITING_STEPS:
+            window = window.between(int(window.steps[-_WAITING_STEPS]), int(window.steps[-1]))
+        self.windows = [window]
+
+
+class SqliteSink(Sink):
+    """Keeps run-level values for every step, and per-module ones where they tell something."""
+
+    name = "sqlite"
+
+    def __init__(self) -> None:
+        self._records: dict[str, _Record] = {}
+
+    def pulsegrad_run_started(self, run: Run) -> None:
+        self._records[run.id] = _Record()
+
+    def pulsegrad_stats(self, run: Run, window: Window) -> None:
+        record, tables = self._records[run.id], dict(window.module_stats)
+        if pulse := tables.get("grad_norm"):
+            keep = record.near_marks(pulse.steps)
+            if window.sampled.any():
+                keep |= np.isin(pulse.steps, window.steps[window.sampled])
+            tables["grad_norm"] = pulse.rows(keep)
+            record.recent.append(pulse)
+            record.recent_cells += pulse.values.size + 100
+            while record.recent_cells > _RECENT_CELLS and len(record.recent) > 3:
+                record.recent_cells -= record.recent.popleft().values.size + 100
+        record.windows.append(_with_tables(window, tables))
+
+    def pulsegrad_finding(self, run: Run, finding: Finding, change: Change) -> None:
+        record = self._records[run.id]
+        record.findings[finding.id] = finding
+        if change is Change.OPENED and finding.step not in record.marks:
+            record.marks.add(finding.step)
+            for pulse in record.recent:
+                if (near := np.abs(pulse.steps - finding.step) <= AROUND).any():
+                    record.windows.append(Window(module_stats={"grad_norm": pulse.rows(near)}))
+
+    def pulsegrad_flush(self, run: Run) -> None:
+        self._write(run, self._records[run.id])
+
+    def _write(self, run: Run, record: _Record) -> bool:
+        if run.dir is None:
+            record.windows.clear()
+            return True
+        try:
+            record.heartbeat = record.heartbeat or Heartbeat(run.dir)
+            record.heartbeat.beat()
+            if record.windows or record.findings or run is not record.written:
+                record.writer = record.writer or RunWriter(run.dir)
+                record.writer.write(run, record.windows, record.findings.values())
+        except (sqlite3.Error, OSError) as error:
+            if not record.failing:
+                say(f"cannot write to {run.dir} ({describe(error)}). Training goes on; retrying.")
+            record.failing = True
+            record.shed()
+            return False
+        record.written, record.windows, record.findings = run, [], {}
+        return True
+
+    def pulsegrad_run_finished(self, run: Run) -> None:
+        record = self._records.pop(run.id)
+        deadline = time.monotonic() + (_LAST_TRY_SECONDS if record.writer else 0)
+        while not self._write(run, record):
+            if time.monotonic() > deadline:
+                say(f"the end of run {run.id} could not be stored in {run.dir}.")
+                break
+            time.sleep(0.2)
+        for part in (record.writer, record.heartbeat):
+            if part is not None:
+                part.close()
