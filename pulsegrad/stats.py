@@ -34,7 +34,7 @@ MODULE_SAMPLE = {
     "update_rms": "Root mean square of the real update, on the same elements.",
     "update_lost_frac": "Of the elements with a gradient, the share that the update left as is.",
     "grad_zero_frac": "Share of gradient elements that are exactly zero.",
-    "grad_underflow_frac": "Share that is zero or subnormal in fp16. Only where fp16 is in use.",
+    "grad_underflow_frac": "Under fp16: share of nonzero elements with at most 4 bits; 1 if all are 0.",
     "adam_eps_frac": "Of the elements with a gradient, the share where eps outweighs sqrt(v).",
     "adam_rms": "sqrt(mean(g^2 / v)), v bias-corrected: above 1 when v lags behind the gradient.",
     "calls": "Training calls of the module in the step. 0 means that it did not run.",
@@ -60,16 +60,27 @@ HISTOGRAMS = {
 EVENTS = {
     "non_finite": (
         "A NaN or infinity was born. `where` is input, forward, loss, backward, optimizer, weight "
-        "(already there), buffer or unobserved; the first module is the origin; `op` may name the "
-        "operation."
+        "(already there), buffer or unobserved. The first module is the origin, `op` may name the "
+        "operation, and `since` an earlier step."
     ),
-    "not_optimized": "These modules have trainable parameters that are in no optimizer.",
-    "unregistered": "The loss reaches parameters that these modules hold without registering.",
+    "overflow": "The scaler skipped this step. The module is the last with a non-finite gradient.",
+    "not_optimized": (
+        "These modules have had gradients and no update `since` a step, and are in no optimizer. "
+        "With no modules, that has ended."
+    ),
+    "unregistered": "The same, for parameters that these modules hold without registering them.",
     "clipped_before_unscale": "Clipping ran on gradients that still carried the loss scale.",
     "optimizer_started": (
-        "An optimizer's first update in this run: its `type`, `index`, `eps` and `beta2` if any, "
-        "`state_steps` before the update, `stateful`, and the scheduler's `scheduler_steps`."
+        "An optimizer's first update in this run: its `type`, `eps` and `beta2` if any, "
+        "`state_steps` before the update, whether it is `stateful`, the `scheduler_steps` so far, "
+        "and whether it `replaces` a like optimizer of the same parameters."
     ),
     "double_softmax": "Cross-entropy was given the output of a softmax.",
-    "loss_broadcast": "An element-wise loss broadcast `input_shape` against `target_shape`.",
+    "loss_broadcast": "An element-wise loss paired each of `size` outputs with every target.",
+    "replicas_compared": (
+        "Ranks compared their weights. These modules differ, the first by a relative `difference`, "
+        "between rank 0 and `rank`."
+    ),
 }
+
+BUILT_IN = frozenset({*RUN_PULSE, *MODULE_PULSE, *RUN_SAMPLE, *MODULE_SAMPLE})

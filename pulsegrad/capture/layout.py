@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import torch
 from torch import nn
 
+from pulsegrad._private.pytorch import children, own_parameters
 from pulsegrad.records import ROOT, ModelInfo, ModuleInfo
 
 _WRAPPER_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -45,8 +47,9 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return visit("", model)
 
 
-def _role(module: nn.Module) -> str:
-    for cls in type(module).__mro__:
+@lru_cache(maxsize=1024)
+def _role(kind: type) -> str:
+    for cls in kind.__mro__:
         for role, pattern in _ROLES:
             if re.search(pattern, cls.__name__):
                 return role
@@ -59,6 +62,16 @@ def _adapted_layer(name: str, parameter_names: Iterable[str]) -> str | None:
     return name if any(_FACTOR.search(key) for key in parameter_names) else None
 
 
+def _prefixed(roots: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Several modules that one optimizer trains are told apart by their class names."""
+    types = [type(root).__name__ for root in roots]
+    for place, root in enumerate(roots):
+        number = types[: place + 1].count(types[place]) if types.count(types[place]) > 1 else ""
+        for name, module in named_modules(root):
+            prefix = f"{types[place]}{number}"
+            yield prefix if name == ROOT else f"{prefix}.{name}", module
+
+
 class Layout:
     """A snapshot of a model's structure. It is replaced when the parameters change.
 
@@ -68,24 +81,22 @@ class Layout:
 
     def __init__(
         self,
-        model: nn.Module,
+        roots: Sequence[nn.Module],
         optimizers: Sequence[torch.optim.Optimizer] = (),
         wanted: Callable[[str], bool] = lambda name: True,
     ) -> None:
-        self.model = weakref.ref(model)
-        self.optimizers = [weakref.ref(optimizer) for optimizer in optimizers]
         self.names: dict[int, str] = {}
         """Module names, by ``id(module)``."""
         self.owners: dict[int, str] = {}
         """The name of each parameter's first owner, by ``id(parameter)``."""
-        self.left_out: set[int] = set()
-        """The ids of the model's other parameters."""
+        self.ids: set[int] = set()
+        """The ids of all the model's parameters, those left out included."""
         self._modules: dict[str, weakref.ref[nn.Module]] = {}
         infos = []
-        for name, module in named_modules(model):
+        for name, module in named_modules(roots[0]) if len(roots) == 1 else _prefixed(roots):
             own = dict(module.named_parameters(recurse=False))
-            if not wanted(name):
-                self.left_out.update(map(id, own.values()))
+            self.ids.update(map(id, own.values()))
+            if not wanted(name) or id(module) in self.names:
                 continue
             fresh = [p for p in own.values() if id(p) not in self.owners]
             self.owners.update((id(p), name) for p in fresh)
@@ -93,28 +104,45 @@ class Layout:
             self._modules[name] = weakref.ref(module)
             ready = [p for p in fresh if not nn.parameter.is_lazy(p)]
             trainable = [p for p in ready if p.requires_grad]
+            dtype = str((trainable or ready)[0].dtype).removeprefix("torch.") if ready else ""
             infos.append(
                 ModuleInfo(
                     name=name,
                     type=type(module).__name__,
                     parameters=sum(p.numel() for p in ready),
                     trainable=sum(p.numel() for p in trainable),
-                    dtype=str((trainable or ready)[0].dtype).removeprefix("torch.")
-                    if ready
-                    else "",
-                    role=_role(module),
+                    dtype=dtype,
+                    role=_role(type(module)),
                     adapter=_adapted_layer(name, own) if ready else None,
                 )
             )
-        self.left_out.difference_update(self.owners)
+        joined = " + ".join(type(root).__name__ for root in roots)
         self.info = ModelInfo(
-            type=next((info.type for info in infos if info.name == ROOT), type(model).__name__),
+            type=next((info.type for info in infos if info.name == ROOT), joined),
             modules=tuple(infos),
             optimizers=tuple(dict.fromkeys(type(item).__name__ for item in optimizers)),
         )
+        self.order = {info.name: place for place, info in enumerate(infos)}
+        self.signature = self.current_signature()
+
+    def module(self, name: str) -> nn.Module | None:
+        """A module, if it is still alive."""
+        return self._modules[name]()
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         """The modules that are still alive, in order."""
         for name, reference in self._modules.items():
             if (module := reference()) is not None:
                 yield name, module
+
+    def with_role(self, *roles: str) -> list[str]:
+        """The names of the modules of these roles."""
+        return [info.name for info in self.info.modules if info.role in roles]
+
+    def current_signature(self) -> list[object]:
+        """Differs from ``signature`` once a part is added, replaced, frozen, thawed or cast."""
+        marks: list[object] = []
+        for _, module in self.modules():
+            marks += map(id, children(module))
+            marks += [(id(p), p.requires_grad, p.dtype, type(p)) for p in own_parameters(module)]
+        return marks

@@ -1,0 +1,173 @@
+"""Every private torch name that capture relies on. Each is looked for, and has a fallback."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+missing: dict[str, str] = {}
+"""For each name that this torch lacks, what is lost with it."""
+
+
+def _find(module: str, path: str, loss: str, fallback: Any) -> Any:
+    try:
+        return reduce(getattr, path.split("."), import_module(module))
+    except (ImportError, AttributeError):
+        missing[f"{module}.{path}"] = loss
+        return fallback
+
+
+def _each_norm(tensors: Sequence[Tensor], order: int = 2, dtype: Any = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+foreach_norm: Callable[..., Sequence[Tensor]] = _find(
+    "torch", "_foreach_norm", "norms are not batched", _each_norm
+)
+graph_task: Callable[[], int] = _find(
+    "torch", "_C._current_graph_task_id", "checkpointed passes may count twice", lambda: -1
+)
+sequence_number: Callable[[], int] = _find(
+    "torch.autograd", "_get_sequence_nr", "operations are not placed in modules", lambda: 0
+)
+is_transformed: Callable[[Tensor], bool] = _find(
+    "torch",
+    "_C._functorch.is_functorch_wrapped_tensor",
+    "vmap may switch activations off",
+    lambda tensor: False,
+)
+_dispatch_depth: Callable[[], int] = _find(
+    "torch", "_C._len_torch_dispatch_stack", "sampling is slower", lambda: 1
+)
+_without_modes: Any = _find(
+    "torch.utils._python_dispatch", "_disable_current_modes", "activations are not observed", None
+)
+CAN_HIDE = _without_modes is not None
+CLIP_FUNCTION = "_clip_grads_with_norm_"
+_find("torch.nn.utils.clip_grad", CLIP_FUNCTION, "gradients may be read after clipping", None)
+_compiled: Any = _find(
+    "torch._dynamo.convert_frame", "input_codes", "compiled models are not recognised", None
+)
+
+
+def hidden_from_modes() -> AbstractContextManager[Any]:
+    """Selective checkpointing replays operators by index, so it must not see ours."""
+    return _without_modes() if _dispatch_depth() else nullcontext()
+
+
+def compiled_forward() -> bool:
+    """Whether torch.compile has traced anything besides an optimizer's step."""
+    for reference in _compiled.seen if _compiled else ():
+        code = reference()
+        if code is None or "optim" in code.co_filename.replace("\\", "/").split("/")[-2:-1]:
+            continue
+        if "step" not in code.co_names or "backward" in code.co_names:
+            return True
+    return False
+
+
+def version(tensor: Tensor) -> int:
+    """A number that rises with each write in place."""
+    return int(getattr(tensor, "_version", 0))
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    """A GradScaler's scale, where it lives. The public getter waits for the device."""
+    scale: Tensor | None = getattr(scaler, "_scale", None)
+    return scale
+
+
+def node_number(node: Any) -> int:
+    """The place of an autograd node in the order of the forward pass."""
+    return int(node._sequence_nr())
+
+
+_saved_names: dict[type, tuple[str, ...]] = {}
+
+
+def saved(node: Any, name: str) -> Tensor | None:
+    """A tensor that a node saved for backward, unless reading it would run a hook (recompute)."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if raw is None or getattr(raw, "unpack_hook", True) is not None:
+        return None
+    try:
+        value = getattr(node, f"_saved_{name}")
+    except RuntimeError:  # Freed, or changed in place: backward itself will say so.
+        return None
+    return value if isinstance(value, Tensor) else None
+
+
+def saved_names(node: Any) -> tuple[str, ...]:
+    """The names that ``saved`` may be asked for."""
+    if type(node) not in _saved_names:
+        names = [name for name in dir(node) if name.startswith("_raw_saved_")]
+        _saved_names[type(node)] = tuple(name.removeprefix("_raw_saved_") for name in names)
+    return _saved_names[type(node)]
+
+
+def all_saved(node: Any) -> Iterator[tuple[str, Tensor]]:
+    """Each readable saved tensor, with its name."""
+    for name in saved_names(node):
+        if (tensor := saved(node, name)) is not None:
+            yield name, tensor
+
+
+def saved_setting(node: Any, name: str) -> Any:
+    """A plain value that a node saved, such as an attention's scale; None if it has none."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def is_compiled_module(module: torch.nn.Module) -> bool:
+    """Whether this is the wrapper that ``torch.compile`` returns."""
+    return "_orig_mod" in module._modules
+
+
+def children(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Direct children, read without running the module's code. It may be half built."""
+    return [child for child in _table(module, "_modules").values() if child is not None]
+
+
+def own_parameters(module: torch.nn.Module) -> list[Tensor]:
+    """Direct parameters, read in the same way."""
+    return [value for value in _table(module, "_parameters").values() if value is not None]
+
+
+def _table(module: torch.nn.Module, name: str) -> Any:
+    return object.__getattribute__(module, "__dict__").get(name) or {}
+
+
+def step_depth() -> int:
+    """How many calls of ``Optimizer.step`` are on this thread's stack."""
+    frame: Any = sys._getframe()
+    depth = 0
+    while frame := frame.f_back:
+        code = frame.f_code
+        depth += "wrapper" in code.co_name and code.co_filename == _OPTIMIZER_FILE
+    return depth
+
+
+_OPTIMIZER_FILE = sys.modules[torch.optim.Optimizer.__module__].__file__
+
+
+def value_clipping_cell() -> Any:
+    """The closure cell through which even an earlier import of ``clip_grad_value_`` calls it."""
+    function: Any = torch.nn.utils.clip_grad.clip_grad_value_
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return cells.get("func")
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group, or None."""
+    getter = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
+    return getter() if getter else None
+
+
+if value_clipping_cell() is None:
+    missing["clip_grad_value_'s closure"] = "gradients may be read after clipping by value"

@@ -1,0 +1,47 @@
+"""Walks over autograd graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+Node = Any
+
+
+def roots_of(tensors: Sequence[Any]) -> list[Node]:
+    """Where backward starts, for tensors and gradient edges."""
+    nodes = [t.grad_fn if isinstance(t, Tensor) else getattr(t, "node", None) for t in tensors]
+    return [node for node in nodes if node is not None]
+
+
+def walk(roots: Sequence[Node]) -> Iterator[Node]:
+    """Each node once, breadth first, so that those near the loss come first."""
+    seen, waiting = set(roots), list(roots)
+    for node in waiting:
+        yield node
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                waiting.append(following)
+
+
+def is_leaf(node: Node) -> bool:
+    """Whether the node accumulates the gradient of a tensor, its ``variable``."""
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def leaves(roots: Sequence[Node]) -> Iterator[Tensor]:
+    """The tensors that will get gradients, nearest first."""
+    return (node.variable for node in walk(roots) if is_leaf(node))
+
+
+def operation(node: Node) -> str:
+    """Such as "Addmm" for an ``AddmmBackward0``."""
+    return type(node).__name__.partition("Backward")[0]
+
+
+def inputs(node: Node) -> list[Node]:
+    """The nodes that made this one's inputs."""
+    return [following for following, _ in node.next_functions if following is not None]

@@ -1,0 +1,185 @@
+"""L2 norms of many tensors: accurate, batched, and with no wait on an accelerator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pulsegrad._private.pytorch import foreach_norm
+
+Ids = tuple[int, ...]
+Values = list[float] | Tensor
+"""Numbers for tensors on the CPU; otherwise one tensor that is still on the device."""
+
+_LARGE = 1 << 17
+"""A CPU kernel sums in float32, which is good to about 1e-5 up to this many elements."""
+_ROW = 4096
+_CHUNK = 1 << 18
+_TINY = 1e-15
+"""Below this, squares may have underflowed in float32."""
+_PLAIN = (Tensor, torch.nn.Parameter)
+_WIDE = (torch.float32, torch.float64)
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class Part(NamedTuple):
+    """One norm for each of the parameters with these ids."""
+
+    ids: Ids
+    values: Values
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Whether a value can be read without waiting for a device."""
+    return tensor.is_cpu
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether this is a DTensor, on which ordinary maths may start a collective."""
+    return type(tensor) not in _PLAIN and hasattr(tensor, "placements")
+
+
+def local(tensor: Any) -> Tensor:
+    """The elements that this rank holds, as a plain, dense and real tensor."""
+    tensor = tensor.detach()
+    if is_distributed(tensor):
+        tensor = tensor.to_local()
+    if tensor.layout is not torch.strided:
+        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    result: Tensor = tensor
+    return result
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """In memory order, so that channels-last and transposed tensors are not copied."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return tensor.reshape(-1)
+
+
+def _exact(tensor: Tensor) -> float:
+    """In float64, a chunk at a time. For the rare norm that float32 cannot hold."""
+    if not tensor.any():
+        return 0.0
+    chunks = _flat(tensor).split(_CHUNK)
+    return math.hypot(*(torch.linalg.vector_norm(chunk.double()).item() for chunk in chunks))
+
+
+def _large(tensor: Tensor) -> float:
+    """Norms of short rows, combined in float64."""
+    flat = _flat(tensor)
+    if flat.dtype not in _WIDE:
+        return math.hypot(*(_large(chunk.float()) for chunk in flat.split(_CHUNK)))
+    whole = len(flat) - len(flat) % _ROW
+    rows = torch.linalg.vector_norm(flat[:whole].view(-1, _ROW), dim=1)
+    total: float = torch.linalg.vector_norm(rows, dtype=torch.float64).item()
+    if whole == len(flat):
+        return total
+    return math.hypot(total, torch.linalg.vector_norm(flat[whole:]).item())
+
+
+def _route(tensor: Tensor) -> tuple[Any, ...]:
+    """Tensors with equal routes are reduced together."""
+    if type(tensor) not in _PLAIN or tensor.dtype not in _WIDE + _HALF:
+        return ("odd", tensor.device, tensor.dtype)
+    if not on_host(tensor):
+        return ("device", tensor.device, tensor.dtype)
+    return ("large",) if tensor.numel() > _LARGE else ("half",) if tensor.dtype in _HALF else ("wide",)
+
+
+def _reduce(route: str, tensors: list[Tensor]) -> Values:
+    if route == "odd" or any([tensor.is_sparse for tensor in tensors]):  # noqa: C419 (faster)
+        tensors = [local(tensor) for tensor in tensors]
+        tensors = [t if t.dtype in _WIDE + _HALF else t.float() for t in tensors]
+        route = "large" if on_host(tensors[0]) else "device"
+    if route == "device":
+        wider = {"dtype": torch.float32} if tensors[0].dtype in _HALF else {}
+        return torch.stack(list(foreach_norm(tensors, 2, **wider)))
+    if route == "large":
+        values = [_large(tensor) for tensor in tensors]
+    else:
+        norms = foreach_norm(tensors if route == "wide" else [t.float() for t in tensors])
+        values = torch.stack(list(norms)).tolist()
+    if min(values) > _TINY and sum(values) < math.inf:
+        return values
+    return [
+        _exact(tensor) if value <= _TINY or value == math.inf else value
+        for value, tensor in zip(values, tensors, strict=True)
+    ]
+
+
+class Plan:
+    """How to read one list of parameters. It holds none of them."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.ids = frozenset(map(id, parameters))
+        self.look = _look(parameters)
+        routes: dict[tuple[Any, ...], dict[int, int]] = {}
+        for place, parameter in enumerate(parameters):
+            if not torch.nn.parameter.is_lazy(parameter):
+                routes.setdefault(_route(parameter), {})[id(parameter)] = place
+            else:
+                self.look = None
+        self._groups = [
+            (route[0], tuple(members), tuple(members.values())) for route, members in routes.items()
+        ]
+
+    def read(self, tensors: Sequence[Tensor | None]) -> list[Part]:
+        """Norms of one tensor for each parameter, such as its gradient. None is left out."""
+        parts = []
+        for route, ids, places in self._groups:
+            present = [tensor for place in places if (tensor := tensors[place]) is not None]
+            if len(present) < len(ids):
+                pairs = zip(ids, places, strict=True)
+                ids = tuple([key for key, place in pairs if tensors[place] is not None])
+            if present:
+                parts.append(Part(ids, _reduce(route, present)))
+        return parts
+
+
+def _look(parameters: Sequence[Tensor]) -> object:
+    """Changes when a model is cast or moved."""
+    return (parameters[0].dtype, parameters[0].device) if parameters else ()
+
+
+class Plans:
+    """A bounded cache of plans."""
+
+    def __init__(self) -> None:
+        self._known: dict[Ids, Plan] = {}
+
+    def get(self, parameters: Sequence[Tensor]) -> Plan:
+        """The plan for exactly these parameters."""
+        key = tuple(map(id, parameters))
+        plan = self._known.get(key)
+        if plan is None or plan.look != _look(parameters):
+            if len(self._known) > 4096:
+                self._known.clear()
+            plan = self._known[key] = Plan(parameters)
+        return plan
+
+    def clear(self) -> None:
+        """Forget all, since ids may have passed to new tensors."""
+        self._known.clear()
+
+
+def norms(tensors: Sequence[Tensor]) -> list[float]:
+    """The norm of each tensor's local elements, now. This one does wait for a device."""
+    found: dict[int, float] = {}
+    with torch.no_grad():
+        for ids, values in Plan(tensors).read(tensors):
+            found.update(zip(ids, values if isinstance(values, list) else values.tolist(), strict=True))
+    return [found[id(tensor)] for tensor in tensors]
+
+
+def scalar(tensor: Tensor) -> float | Tensor:
+    """A one-element tensor's present value: a number if that is free, else a copy on the device."""
+    if type(tensor) not in _PLAIN:
+        tensor = local(tensor)
+    return float(tensor.item()) if on_host(tensor) else tensor.detach().reshape(()).clone()

@@ -1,0 +1,159 @@
+"""What hooks cannot see, read from a sampled step's autograd graph just before backward.
+
+That is functional activations, the logits inside attention, and how the loss is put together.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pulsegrad._private import pytorch
+from pulsegrad.capture import graph
+from pulsegrad.capture.activations import Forward, first_tensor
+from pulsegrad.capture.layout import Layout
+from pulsegrad.capture.tray import Numbers, Tray
+from pulsegrad.capture.units import unit_kind
+from pulsegrad.window import Floats
+
+_QUERIES, _KEYS = 16, 256
+_RESHAPES = {
+    *("View", "UnsafeView", "Reshape", "ReshapeAlias", "Transpose", "Permute", "Clone", "T"),
+    *("Squeeze", "Unsqueeze", "ToCopy", "Slice", "Select", "Alias"),
+}
+_MASKS = {"Add", "MaskedFill", "Where", "Expand", "Maximum"}
+_POINTWISE_LOSSES = {"MseLoss", "SmoothL1Loss", "HuberLoss", "L1Loss"}
+
+
+def _saved(node: graph.Node, name: str) -> Tensor | None:
+    tensor = first_tensor(pytorch.saved(node, name))
+    return None if tensor is None else tensor.detach()
+
+
+def _source(node: graph.Node | None) -> graph.Node | None:
+    """The operation that computed a node's first input, past any mere reshaping."""
+    while node is not None:
+        node = node.next_functions[0][0] if node.next_functions else None
+        if node is None or graph.operation(node) not in _RESHAPES:
+            break
+    return node
+
+
+def _largest_logit(query: Tensor, keys: Tensor, scale: float | Tensor) -> Tensor:
+    """Over some queries and keys. ``keys`` is already transposed."""
+    query = query[..., :: math.ceil(query.shape[-2] / _QUERIES), :].float()
+    keys = keys[..., :: math.ceil(keys.shape[-1] / _KEYS)].float()
+    with torch.autocast(query.device.type, enabled=False):
+        return ((query @ keys).abs().amax() * scale).reshape(())
+
+
+def _fused_attention(node: graph.Node) -> Tensor | None:
+    query, key = _saved(node, "query"), _saved(node, "key")
+    if query is None or key is None or query.dim() != 4 or query.shape[1] % key.shape[1]:
+        return None
+    query, key = query[:2], key[:2].repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+    scale = pytorch.saved_setting(node, "scale") or query.shape[-1] ** -0.5
+    return _largest_logit(query, key.transpose(-1, -2), scale)
+
+
+def _written_attention(softmax: graph.Node) -> Tensor | None:
+    """For softmax(q @ k * scale + mask), however it is spelled."""
+    scale: float | Tensor = 1.0
+    node = softmax
+    for _ in range(8):
+        if (node := _source(node)) is None:
+            return None
+        operation = graph.operation(node)
+        if operation in ("Bmm", "Baddbmm"):
+            names = ("self", "mat2") if operation == "Bmm" else ("batch1", "batch2")
+            query, keys = (_saved(node, name) for name in names)
+            if query is None or keys is None:
+                return None
+            scale = scale * (pytorch.saved_setting(node, "alpha") or 1.0)
+            return _largest_logit(query[:64], keys[:64], scale)
+        if operation in ("Mul", "Div"):
+            has_tensor = "other" in pytorch.saved_names(node)
+            factor = pytorch.saved(node, "other") if has_tensor else pytorch.saved_setting(node, "other")
+            if factor is None or (isinstance(factor, Tensor) and factor.numel() != 1):
+                return None
+            factor = factor.detach().reshape(()) if isinstance(factor, Tensor) else factor
+            scale = scale * abs(factor) if operation == "Mul" else scale / abs(factor)
+        elif operation not in _MASKS:
+            return None
+    return None
+
+
+def _broadcast(node: graph.Node) -> dict[str, str | float] | None:
+    """Shapes (n, 1) and (n) make an n-by-n loss, in which every output meets every target."""
+    output, target = _saved(node, "self"), _saved(node, "target")
+    if output is None or target is None or output.dim() != 2 or not 1 < len(output) == output.shape[1]:
+        return None
+    repeats = {tuple(stride == 0 for stride in tensor.stride()) for tensor in (output, target)}
+    return {"size": len(output)} if repeats == {(True, False), (False, True)} else None
+
+
+class Operations:
+    """One sampled step's readings of its graphs."""
+
+    def __init__(self, layout: Layout, forward: Forward, tray: Tray) -> None:
+        self._layout, self._forward, self._tray = layout, forward, tray
+        self._attention: list[str] = []
+        self._logits: list[Tensor] = []
+
+    def read(self, roots: Sequence[graph.Node]) -> dict[int, int]:
+        """Look at one pass. Returns, for each parameter's id, the first node that uses it."""
+        timeline, modules = self._forward.timeline, self._layout.info.by_name
+        sites: Counter[str] = Counter()
+        anchors: dict[int, int] = {}
+        nodes = [(pytorch.node_number(n), n) for n in graph.walk(roots) if not graph.is_leaf(n)]
+        for number, node in sorted(nodes, key=lambda pair: pair[0]):
+            for source, _ in node.next_functions:
+                if graph.is_leaf(source):
+                    anchors.setdefault(id(source.variable), number)
+            operation = graph.operation(node)
+            if kind := unit_kind(operation):
+                inside, layer = timeline.inside(number), timeline.layer_before(number)
+                # A module of its own has been seen by the hooks. Others go under their layer.
+                if inside and layer and modules[inside].role not in ("activation", "recurrent"):
+                    sites[layer] += 1
+                    if sites[layer] <= 8 and (output := _saved(node, "result")) is not None:
+                        conv = modules[layer].role in ("conv", "batch_norm") or output.dim() == 4
+                        self._forward.units.add((layer, sites[layer]), kind, output, conv)
+            elif "Attention" in operation:
+                self._add_logit(timeline.inside(number), _fused_attention(node))
+            elif operation in ("Softmax", "SafeSoftmax"):
+                self._add_logit(timeline.inside(number), _written_attention(node))
+            elif operation == "LogSoftmax":
+                if (source := _source(node)) is not None and graph.operation(source) == "Softmax":
+                    self._event("double_softmax", pytorch.node_number(source), {})
+            elif operation in _POINTWISE_LOSSES and (data := _broadcast(node)):
+                self._tray.event("loss_broadcast", (), data)
+        return anchors
+
+    def _event(self, name: str, number: int, data: dict[str, str | float]) -> None:
+        timeline = self._forward.timeline
+        inside, layer = timeline.inside(number), timeline.layer_before(number)
+        own = inside and self._layout.info.by_name[inside].role == "activation"
+        self._tray.event(name, [m for m in (inside if own else None, layer) if m], data)
+
+    def _add_logit(self, module: str | None, logit: Tensor | None) -> None:
+        if module is not None and logit is not None:
+            self._attention.append(module)
+            self._logits.append(logit)
+
+    def finish(self) -> None:
+        """Leave the rest to the worker."""
+        names = self._attention
+
+        def work(numbers: Numbers, logits: Floats) -> None:
+            largest: dict[str, float] = {}
+            for name, logit in zip(names, logits.tolist(), strict=True):
+                largest[name] = max(logit, largest.get(name, 0.0))
+            numbers.column("attn_logit_max", list(largest), list(largest.values()))
+
+        if names:
+            self._tray.defer(work, self._logits)

@@ -1,0 +1,51 @@
+"""One step as the training thread leaves it, before any number is worked out."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pulsegrad.capture.clipping import Clip
+    from pulsegrad.capture.layout import Layout
+    from pulsegrad.capture.norms import Part
+    from pulsegrad.capture.tray import Tray
+
+
+class Reading(NamedTuple):
+    """Gradient norms, and what they must be divided by."""
+
+    parts: list[Part]
+    scaled: bool = False
+    clip: Clip | None = None
+
+
+class Record:
+    """Values are floats, or scalar tensors that are still on their device."""
+
+    __slots__ = (
+        *("bindings", "buffers", "busy", "done", "layout", "losses", "number", "readings"),
+        *("sampled", "stepped", "stream", "time", "tray", "values"),
+    )
+
+    def __init__(self, number: int, layout: Layout) -> None:
+        self.number = number
+        self.layout = layout
+        self.time = 0.0
+        self.values: dict[str, float | Tensor] = {}
+        self.losses: list[float | Tensor | None] = []
+        self.readings: list[Reading] = []
+        self.stepped: dict[int, Set[int]] = {}
+        """For each optimizer that took part, by id, the ids of its parameters."""
+        self.buffers: tuple[dict[int, str], list[Part]] | None = None
+        """Norms of batch-norm statistics, and the module that each belongs to."""
+        self.tray: Tray | None = None
+        self.sampled = False
+        self.bindings: Any = None
+        self.stream: Any = None
+        self.busy = True
+        """An optimizer is at work on it."""
+        self.done = False
+        """Nothing more will be added."""

@@ -1,0 +1,53 @@
+"""Decides which steps are sampled."""
+
+from __future__ import annotations
+
+import random
+
+FIRST = (1, 2, 3, 5, 8, 13, 20, 32, 50, 80, 128, 200)
+"""These steps of a run are always sampled: most faults are there from the start."""
+_SHORTEST, _LONGEST = 10, 2000
+_ALLOWANCE = 25e-6
+"""Seconds per step that sampling may always take, however short the steps are."""
+_ELSEWHERE = 2.0
+"""What a sample costs in all, with the worker and the store, over its cost to training."""
+
+
+class Schedule:
+    """Counts a run's steps from 1, whatever their numbers are."""
+
+    def __init__(self, every: int | None, budget: float) -> None:
+        self._every, self._budget = every, budget
+        self._next = FIRST[-1]
+        self._extra: set[int] = set()
+        self._calm_until = 0
+        self._pause = 16
+        self._costs: list[float] = []
+        self._last: tuple[int, float] | None = None
+        # A fixed stride could fall in step with the data, or with a router's habits.
+        self._jitter = random.Random(0)
+
+    def due(self, count: int) -> bool:
+        """Whether this step is to be sampled."""
+        if self._every:
+            return count == 1 or count % self._every == 0 or count in self._extra
+        return count >= self._next or count in self._extra or (count <= FIRST[-1] and count in FIRST)
+
+    def alarm(self, count: int) -> bool:
+        """The pulse looks wrong at this step. Unless that is getting common, take a closer look."""
+        if count < self._calm_until:
+            return False
+        self._pause = 16 if count > self._calm_until + 4 * self._pause else min(2 * self._pause, _LONGEST)
+        self._calm_until = count + self._pause
+        self._extra = {count + 1, count + 4, count + 10}
+        return True
+
+    def sampled(self, count: int, cost: float, now: float) -> None:
+        """Stretch the interval so that samples like this one stay within the budget."""
+        self._costs = [*self._costs[-2:], cost]
+        if self._last and count >= self._next:
+            step_time = (now - self._last[1]) / max(1, count - self._last[0])
+            allowed = max(self._budget * step_time, _ALLOWANCE)
+            interval = min(max(_ELSEWHERE * min(self._costs) / allowed, _SHORTEST), _LONGEST)
+            self._next = count + round(interval * self._jitter.uniform(0.8, 1.2))
+        self._last = count, now
