@@ -24,7 +24,7 @@ RUN_SAMPLE = {
     "grad_carryover": "Norm of the gradients still present when the step's first backward began.",
     "optimizer_step": "The optimizer's own count of its updates, after this one.",
     "scheduler_step": "The learning-rate scheduler's count, if there is one.",
-    "autocast_in_step": "1 if the update ran inside an autocast region that caches weight casts.",
+    "autocast_stale": "1 if autocast still serves weight casts from an earlier step.",
 }
 """Run-level, on sampled steps."""
 

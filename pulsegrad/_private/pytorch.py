@@ -43,6 +43,9 @@ is_transformed: Callable[[Tensor], bool] = _find(
     "vmap may switch activations off",
     lambda tensor: False,
 )
+set_grad_enabled: Callable[[bool], object] = _find(
+    "torch", "_C._set_grad_enabled", "each step costs a little more", torch.set_grad_enabled
+)
 _dispatch_depth: Callable[[], int] = _find(
     "torch", "_C._len_torch_dispatch_stack", "sampling is slower", lambda: 1
 )
@@ -52,6 +55,9 @@ _without_modes: Any = _find(
 CAN_HIDE = _without_modes is not None
 CLIP_FUNCTION = "_clip_grads_with_norm_"
 _find("torch.nn.utils.clip_grad", CLIP_FUNCTION, "gradients may be read after clipping", None)
+GROUP_SETTER = "_update_default_pg"
+if torch.distributed.is_available():
+    _find("torch.distributed.distributed_c10d", GROUP_SETTER, "a job's last norms may be lost", None)
 _compiled: Any = _find(
     "torch._dynamo.convert_frame", "input_codes", "compiled models are not recognised", None
 )
@@ -60,6 +66,11 @@ _compiled: Any = _find(
 def hidden_from_modes() -> AbstractContextManager[Any]:
     """Selective checkpointing replays operators by index, so it must not see ours."""
     return _without_modes() if _dispatch_depth() else nullcontext()
+
+
+def is_real(tensor: Tensor) -> bool:
+    """False for the stand-ins with which compilers and function transforms trace."""
+    return not (is_transformed(tensor) or type(tensor).__name__ in ("FakeTensor", "FunctionalTensor"))
 
 
 def compiled_forward() -> bool:
@@ -154,6 +165,22 @@ def step_depth() -> int:
 
 
 _OPTIMIZER_FILE = sys.modules[torch.optim.Optimizer.__module__].__file__
+
+
+def stepping_optimizer(optimizer: Any) -> Any:
+    """The optimizer that hooks will hear of. A wrapper that skipped ``__init__`` fires none."""
+    while "_optimizer_step_pre_hooks" not in vars(optimizer):
+        inner = getattr(optimizer, "optimizer", None) or getattr(optimizer, "base_optimizer", None)
+        if inner is None or inner is optimizer:
+            break
+        optimizer = inner
+    return optimizer
+
+
+def forget_forward_hook(handle: Any) -> None:
+    """Remove a global forward hook. torch leaves an entry, by which it would go on warning."""
+    handle.remove()
+    getattr(torch.nn.modules.module, "_global_forward_hooks_with_kwargs", {}).pop(handle.id, None)
 
 
 def value_clipping_cell() -> Any:

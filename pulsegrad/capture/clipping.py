@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -23,10 +23,11 @@ class Clip:
     total: float | Tensor
     """The norm that the clipping went by."""
     unscaled: Set[int]
-    """Ids of the optimizers whose gradients had been unscaled by then."""
+    """For each optimizer whose gradients had been unscaled by then, its first parameter's id."""
     read_late: bool = False
     """True if ``parts`` were read after the clipping, as in compiled code."""
-    used: bool = False
+    used: set[int] = field(default_factory=set)
+    """Ids of the optimizers that have stepped with it."""
     witness: tuple[weakref.ref[Tensor], weakref.ref[Tensor], int] | None = None
 
 

@@ -55,6 +55,11 @@ class Numbering:
         elif (done := state_step(optimizer)) is not None and (done := int(done)) > 0:
             self.last, self.source = done, "optimizer"
 
+    def same_step(self) -> bool:
+        """Lightning counts one step for a batch, however many optimizers and passes it has."""
+        trainer = self._trainer() if self.source == "lightning" else None
+        return trainer is not None and trainers.steps_done(trainer) + 1 == self.last
+
     def next(self) -> int:
         """The number of the step that begins now. It always rises."""
         offered = None

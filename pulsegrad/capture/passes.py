@@ -137,7 +137,7 @@ class Passes:
             if item.number > after and item.owner is None and self._counts(item, ids)
         ]
 
-    def claim(self, owner: object, ids: Set[int], after: int, others: Set[int]) -> list[Pass]:
+    def claim(self, owner: object, ids: Set[int], after: int, others: Sequence[Set[int]]) -> list[Pass]:
         """The passes of a step. ``others`` are the parameters of the other known models."""
         claimed = self.pending(ids, after)
         if not claimed:
@@ -146,11 +146,18 @@ class Passes:
             claimed = [item for item in recent if self._counts(item, ids)] or [
                 item
                 for item in recent
-                if item.owner is None and item.reach.isdisjoint(ids) and item.reach.isdisjoint(others)
+                if item.owner is None and all(map(item.reach.isdisjoint, (ids, *others)))
             ]
         for item in claimed:
             item.owner = owner
         return claimed
+
+    def claim_latest(self, owner: object) -> list[Pass]:
+        """For a model that was unknown when its first pass was walked."""
+        if not self._waiting or self._waiting[-1].owner is not None:
+            return []
+        self._waiting[-1].owner = owner
+        return [self._waiting[-1]]
 
     def discard(self, owner: object, after: int) -> None:
         """Passes made inside a step, such as a line search's, belong to no later one."""

@@ -26,8 +26,8 @@ class Record:
     """Values are floats, or scalar tensors that are still on their device."""
 
     __slots__ = (
-        *("bindings", "buffers", "busy", "done", "layout", "losses", "number", "readings"),
-        *("sampled", "stepped", "stream", "time", "tray", "values"),
+        *("bindings", "buffers", "busy", "done", "layout", "losses", "number", "on_device", "readings"),
+        *("sampled", "settled", "stepped", "stream", "time", "tray", "values"),
     )
 
     def __init__(self, number: int, layout: Layout) -> None:
@@ -42,10 +42,12 @@ class Record:
         self.buffers: tuple[dict[int, str], list[Part]] | None = None
         """Norms of batch-norm statistics, and the module that each belongs to."""
         self.tray: Tray | None = None
-        self.sampled = False
+        self.sampled = self.on_device = False
         self.bindings: Any = None
         self.stream: Any = None
         self.busy = True
         """An optimizer is at work on it."""
+        self.settled = False
+        """All the optimizers that were expected have stepped."""
         self.done = False
         """Nothing more will be added."""

@@ -34,7 +34,7 @@ class Sample:
         self.tray = Tray()
         self.update = Update(layout)
         self.operations = Operations(layout, forward, self.tray) if forward else None
-        self.graphs = 0
+        self.passes = self.graphs = 0
         self.cost = 0.0
         self.probed = False
 
@@ -51,6 +51,7 @@ class Sampler:
         self._plans, self._fail = plans, fail
         self._silence = Silence()
         self._strays = wiring.Strays()
+        self._canary = wiring.CastCanary()
         self._off: set[str] = set()
         self._taken = 0
 
@@ -89,6 +90,7 @@ class Sampler:
         self, sample: Sample, roots: Sequence[graph.Node], parameters: list[Tensor] | None
     ) -> None:
         """``parameters`` are given when this is the step's first pass."""
+        sample.passes += 1
         with self._part(sample, "wiring") as on:
             if on and parameters:
                 wiring.defer_carryover(sample.tray, self._plans, parameters)
@@ -125,12 +127,13 @@ class Sampler:
             if on:
                 sample.update.gradients(scaled)
 
-    def check_wiring(self, sample: Sample, optimized: Set[int], modal: list[str]) -> None:
+    def check_wiring(self, sample: Sample, optimized: Set[int], modal: list[str], device: torch.device) -> None:
         """Once in a step, while gradients are present."""
         with self._part(sample, "wiring") as on:
             if on:
                 self._strays.look(sample.tray, sample.layout, optimized, deep=self._taken < 5)
                 wiring.defer_modes(sample.tray, sample.layout, modal)
+                self._canary.look(sample.tray, device)
 
     def after_update(self, sample: Sample, optimizer: Optimizer) -> None:
         """The optimizer has stepped."""

@@ -26,6 +26,7 @@ class Numbers:
         self.columns: dict[str, list[Column]] = {}
         self.events: list[Event] = []
         self.histograms: list[Histogram] = []
+        self.censuses: list[Any] = []
 
     def scalar(self, stat: str, value: float) -> None:
         """Set a run-level value."""
@@ -98,6 +99,10 @@ class Fetched:
     def number(self, value: Tensor | float) -> float:
         """A scalar's value."""
         return float(self._arrays[id(value)][0]) if isinstance(value, Tensor) else value
+
+    def listed(self, value: Tensor | list[float]) -> list[float]:
+        """Norms, wherever they were made."""
+        return value if isinstance(value, list) else self._arrays[id(value)].tolist()
 
     def array(self, value: Any) -> Floats:
         """A value of a tray, as a flat array."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from pulsegrad._private.pytorch import own_parameters
@@ -84,6 +85,29 @@ class Strays:
             self._reported = set(still) | (self._reported - {"not_optimized"})
 
         tray.defer(work, *(pick(stray[3], 64) for stray in strays))
+
+
+class CastCanary:
+    """A weight of our own that changes at each look. If its cast does not, no weight's does."""
+
+    def __init__(self) -> None:
+        self._weight: Tensor | None = None
+
+    def look(self, tray: Tray, device: torch.device) -> None:
+        """At the boundary of a sampled step."""
+        if not torch.amp.is_autocast_available(device.type):
+            return
+        if not torch.is_autocast_enabled(device.type):
+            if self._weight is not None:
+                tray.defer(lambda numbers: numbers.scalar("autocast_stale", 0))
+            return
+        if self._weight is None:
+            self._weight = torch.ones(1, 1, dtype=torch.float32, device=device, requires_grad=True)
+        weight = self._weight.mul_(-1)
+        with torch.enable_grad():
+            served = torch.mm(torch.ones_like(weight), weight)
+        stale = (served.detach() != weight).float().reshape(())
+        tray.defer(lambda numbers, flag: numbers.scalar("autocast_stale", flag[0]), stale)
 
 
 def mode_dependent(layout: Layout) -> list[str]:

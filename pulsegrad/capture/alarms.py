@@ -1,0 +1,58 @@
+"""A glance at each step on the training thread, to ask for a sample while the evidence is fresh."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pulsegrad.capture import origin
+from pulsegrad.capture.discovery import parameters_of
+from pulsegrad.capture.layout import Layout
+from pulsegrad.capture.record import Reading
+from pulsegrad.capture.tray import Tray
+
+
+class Glance:
+    """It reads only what is already on the host."""
+
+    def __init__(self) -> None:
+        self._usual: dict[int, tuple[float, object]] = {}
+
+    def odd(self, key: int, readings: Sequence[Reading], modes: object) -> bool:
+        """Whether an optimizer's gradients have jumped, gone or stopped, or a mode has flipped."""
+        norm, present = 0.0, 0
+        for reading in readings:
+            for ids, values in reading.parts:
+                present += len(ids)
+                if type(values) is list:
+                    norm = math.hypot(norm, *values)
+                    present -= values.count(0.0)
+        usual, look = self._usual.get(key) or (norm, (present, modes))
+        if not norm < math.inf:
+            return True
+        self._usual[key] = 0.9 * usual + 0.1 * norm, (present, modes)
+        return norm > 10 * usual > 0 or look != (present, modes)
+
+
+def record_origin(
+    tray: Tray,
+    found: origin.Origin,
+    layout: Layout,
+    known: origin.Map | None,
+    optimizer: Optimizer,
+    previous: int | None,
+) -> None:
+    """Record where a NaN was born. ``previous`` is the number of the step before, if any."""
+    where, modules = origin.name(found, layout, known)
+    data: dict[str, str | float] = {"where": where, "op": found.operation}
+    if where == "weight" and previous is not None:
+        bad = [parameter for parameter in parameters_of(optimizer) if origin.is_bad(parameter)]
+        states = [value for p in bad for value in optimizer.state.get(p, {}).values()]
+        spoiled = any(isinstance(value, Tensor) and origin.is_bad(value) for value in states)
+        if spoiled or len(bad) > 2 or any(parameter.element_size() < 4 for parameter in bad):
+            data = {"where": "optimizer", "since": previous}
+            modules = list(dict.fromkeys(layout.owners[id(p)] for p in bad if id(p) in layout.owners))
+    tray.event("non_finite", modules, data)

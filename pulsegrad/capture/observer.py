@@ -1,0 +1,310 @@
+"""Hears of every backward pass, clipping and optimizer step in the process, and tells the tracks."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
+from functools import partial
+from time import perf_counter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pulsegrad._private import pytorch
+from pulsegrad.capture import graph, origin, patches
+from pulsegrad.capture.adoption import Adoption, Host
+from pulsegrad.capture.clipping import Clip, Clips
+from pulsegrad.capture.hooks import ForwardHooks
+from pulsegrad.capture.norms import Plans
+from pulsegrad.capture.passes import Pass, Passes, loss_value
+from pulsegrad.capture.scaling import Scaling
+from pulsegrad.capture.track import Track
+from pulsegrad.records import Note
+
+T = TypeVar("T")
+_DORMANT = 50
+"""After this many passes without a step, graphs are no longer searched for a model."""
+_THOROUGH = 16
+
+
+class _Step:
+    """The outermost ``Optimizer.step`` on a thread."""
+
+    __slots__ = ("nested", "optimizer", "read", "tracks")
+
+    def __init__(self, optimizer: Optimizer, tracks: tuple[Track, ...]) -> None:
+        self.optimizer, self.tracks = optimizer, tracks
+        self.nested = self.read = False
+
+
+class _Thread(threading.local):
+    step: _Step | None = None
+    in_backward = False
+    paused = 0
+
+
+class Observer:
+    """Nothing but ``TrainingStopped`` leaves its methods."""
+
+    def __init__(self, host: Host) -> None:
+        self.on = True
+        self.seconds = 0.0
+        """Time taken from training."""
+        self.traced = patches.Traced()
+        self.lock = threading.RLock()
+        self._host = host
+        self._thread = _Thread()
+        self._plans = Plans()
+        self._passes, self._clips, self._scaling = Passes(), Clips(self._plans), Scaling()
+        self._hooks = ForwardHooks(lambda: self.on and not self._thread.paused)
+        self.adoption = Adoption(host, self._plans, self._hooks, self._passes)
+        self._steps = 0
+        self._searches = 0
+        self._concerned: Sequence[Track] = ()
+        self._undo = patches.install(self)
+        for name, loss in pytorch.missing.items():
+            host.note(Note("coverage", name, f"this torch lacks {name}, so {loss}"))
+
+    def close(self) -> None:
+        """Leave torch as it was."""
+        self.on = False
+        self._hooks.remove()
+        self._undo.close()
+
+    @property
+    def in_step(self) -> bool:
+        """Whether an optimizer may be running our hooks."""
+        return self._thread.step is not None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """What this thread does meanwhile is no part of training."""
+        self._thread.paused += 1
+        try:
+            yield
+        finally:
+            self._thread.paused -= 1
+
+    def _guarded(self, work: Callable[..., T], *arguments: Any) -> T | None:
+        if not self.on or self._thread.paused:
+            return None
+        began, enabled = perf_counter(), torch.is_grad_enabled()
+        try:
+            with self.lock:
+                pytorch.set_grad_enabled(False)
+                return work(*arguments)
+        except Exception as error:
+            self.on = False
+            self._hooks.remove()
+            self._host.fail("capture", error)
+            return None
+        finally:
+            pytorch.set_grad_enabled(enabled)
+            self.seconds += perf_counter() - began
+
+    def group_changed(self, ending: bool) -> None:
+        """The default process group has been made, or is about to be destroyed."""
+        self._guarded(self._host.group_changed, ending)
+
+    # Backward passes
+
+    def enter_backward(self, tensors: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """True if ``leave_backward`` must follow. Reentrant checkpoints' inner passes do not count."""
+        if self._thread.in_backward or pytorch.graph_task() != -1:
+            return False
+        self._thread.in_backward = bool(self._guarded(self._begin_pass, tensors, args, kwargs))
+        return self._thread.in_backward
+
+    def _begin_pass(self, tensors: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if isinstance(tensors, Tensor):
+            tensors = (tensors,)
+        elif not isinstance(tensors, list | tuple):
+            return False
+        if any(isinstance(t, Tensor) and not pytorch.is_real(t) for t in tensors):
+            return False
+        only = args[4] if len(args) > 4 else kwargs.get("inputs")
+        if only is not None:
+            only = list(only.values()) if isinstance(only, Mapping) else only
+            only = [only] if isinstance(only, Tensor) else only if isinstance(only, list | tuple) else None
+        loss = loss_value(tensors, args[0] if args else kwargs.get("grad_tensors"))
+        roots, passes, tracks = graph.roots_of(tensors), self._passes, self.adoption.tracks
+        awake = [t for t in tracks if passes.count - t.after < _DORMANT or len(tracks) == 1]
+        models: list[Set[int]] | None = [track.reach for track in awake]
+        if not awake or any(track.count < _THOROUGH and len(track.members) != 1 for track in awake):
+            models = None
+        item = passes.begin(loss, roots, only, models if tracks or self.adoption.automatic else [])
+        if type(loss) is float:
+            self._search(item, roots, math.isfinite(loss), awake)
+        self._concerned = [
+            track
+            for track in tracks
+            if track.sample and (not item.reach or not item.reach.isdisjoint(track.reach))
+        ]
+        for track in tracks:
+            first = partial(self._is_first, track, item) if track in self._concerned else None
+            track.before_backward(roots, first)
+        return True
+
+    def _search(self, item: Pass, roots: list[graph.Node], finite: bool, awake: list[Track]) -> None:
+        """Find where a NaN was born, for the first few passes of a streak."""
+        if finite:
+            # Attention over padding makes NaNs that the loss leaves out.
+            masked = not awake or any(track.attends or track.slow for track in awake)
+            if not masked or not origin.hides_nan(roots):
+                self._searches = 0
+                return
+        self._searches += 1
+        if self._searches <= 3:
+            item.origin = origin.find(roots)
+
+    def _is_first(self, track: Track, item: Pass) -> bool:
+        if not item.reach:  # FSDP hides the parameters from the graph.
+            return track.sample is not None and not track.sample.passes
+        return len(self._passes.pending(track.reach, track.after)) == 1
+
+    def leave_backward(self) -> None:
+        """The pass has run, or raised."""
+        self._thread.in_backward = False
+        for track in self._guarded(self._end_pass) or ():
+            track.report_step()
+
+    def _end_pass(self) -> list[Track]:
+        self._passes.end()
+        if self._clips.waiting:
+            self._clips.drop_stale()
+        stepped = [track for track in self.adoption.tracks if track.after == self._passes.count]
+        for track in (*stepped, *self._concerned):
+            track.after_backward(self._scaling.in_gradients if track in self._concerned else None)
+        return stepped
+
+    # Clipping and scaling
+
+    @contextmanager
+    def clipping(self, parameters: list[Tensor], max_norm: Any, total: Any) -> Iterator[None]:
+        """Around a call that clips these parameters' gradients."""
+        clip = self._guarded(self._before_clip, parameters, max_norm, total)
+        yield
+        self._guarded(self._after_clip, clip, parameters)
+
+    def _before_clip(self, parameters: list[Tensor], max_norm: Any, total: Any) -> Clip | None:
+        if any(track.count and not track.reads for track in self.adoption.tracks):
+            return None
+        limit = None if max_norm is None else float(max_norm)
+        clip = self._clips.before(parameters, limit, total, frozenset(self._scaling.unscaled))
+        for track in self.adoption.tracks:
+            if clip and track.sample and not clip.ids.isdisjoint(track.reach):
+                track.sampler.gradients_complete(track.sample, self._scaling.in_gradients())
+        return clip
+
+    def _after_clip(self, clip: Clip | None, parameters: list[Tensor]) -> None:
+        if clip:
+            self._clips.after(clip, parameters)
+        self._passes.accept_changes()
+
+    def unscaled(self, scaler: Any, optimizer: Any) -> None:
+        """After ``GradScaler.unscale_``."""
+        self._guarded(self._scaling.note_unscaled, scaler, optimizer)
+
+    def enter_scaler(self, scaler: Any) -> int:
+        """Before ``GradScaler.step``. The answer is for ``after_scaler``."""
+        self._guarded(self._scaling.enter, scaler)
+        return self._steps
+
+    def after_scaler(self, optimizer: Any, steps: int) -> None:
+        """If no optimizer has stepped meanwhile, the scaler skipped the update."""
+        if steps == self._steps and self._scaling.stepping is not None:
+            for track in self._guarded(self._skip, optimizer) or ():
+                track.report_step()
+
+    def leave_scaler(self) -> None:
+        """``GradScaler.step`` has returned or raised."""
+        self._scaling.stepping = None
+
+    def _skip(self, optimizer: Any) -> tuple[Track, ...]:
+        optimizer = pytorch.stepping_optimizer(optimizer)
+        step = _Step(optimizer, self.adoption.route(optimizer))
+        for track in step.tracks:
+            track.before_update(optimizer)
+        self._read(step, skipped=True)
+        for track in step.tracks:
+            track.after_update(optimizer, applied=False)
+        return step.tracks
+
+    # Optimizer steps
+
+    def enter_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """The global pre hook. It may return new arguments, with the closure wrapped."""
+        return self._guarded(self._begin_step, optimizer, args, kwargs)
+
+    def _begin_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if (step := self._thread.step) is not None:
+            if pytorch.step_depth() > 1:
+                step.nested = True
+                return None
+            for track in step.tracks:  # That step raised.
+                track.close()
+        self._steps += 1
+        step = self._thread.step = _Step(optimizer, self.adoption.route(optimizer))
+        for track in step.tracks:
+            track.before_update(optimizer)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._read(step)
+            return None
+
+        @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+        def evaluate(*more: Any, **named: Any) -> Any:
+            result = closure(*more, **named)
+            if not step.read:
+                self._read_after_closure(step)
+            return result
+
+        if len(args) > 1:
+            return (args[0], evaluate, *args[2:]), kwargs
+        return args, {**kwargs, "closure": evaluate}
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _read_after_closure(self, step: _Step) -> None:
+        self._guarded(self._read, step, False, True)
+
+    def _read(self, step: _Step, skipped: bool = False, in_closure: bool = False) -> None:
+        step.read = True
+        optimizer, passes, tracks = step.optimizer, self._passes, self.adoption.tracks
+        scale = self._scaling.take(optimizer, skipped)
+        if (late := self.traced.clip) is not None:
+            self.traced.clip = None
+            if clip := self._before_clip(*late):
+                clip.read_late = True
+        for track in step.tracks:
+            member = track.members[id(optimizer)]
+            others = [other.reach for other in tracks if other is not track]
+            ids = track.reach if track.count else track.reach | member.ids
+            claimed = passes.claim(track, ids, track.after, others)
+            if not claimed and not track.count:
+                claimed = passes.claim_latest(track)
+            track.after = passes.count
+            track.read(optimizer, claimed, self._clips.waiting, scale, in_closure)
+
+    def leave_step(self) -> None:
+        """The global post hook."""
+        step = self._thread.step
+        if step is None or self._thread.paused or (step.nested and pytorch.step_depth() > 1):
+            return
+        self._thread.step = None
+        if self._guarded(self._end_step, step) and pytorch.graph_task() == -1:
+            for track in step.tracks:
+                track.report_step()
+
+    def _end_step(self, step: _Step) -> bool:
+        if not step.read:  # The optimizer never called its closure.
+            self._read(step)
+        for track in step.tracks:
+            if track.after != self._passes.count:
+                self._passes.discard(track, track.after)
+                track.after = self._passes.count
+            track.after_update(step.optimizer)
+        return True

@@ -1,0 +1,174 @@
+"""Puts the observer's methods in torch's way, and takes them out again.
+
+Nothing is attached to a model or an optimizer, so both can still be copied, saved and scripted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import optimizer as optimizers
+
+from pulsegrad._private import pytorch
+
+if TYPE_CHECKING:
+    from pulsegrad.capture.observer import Observer
+
+Function = Callable[..., Any]
+_uncompiled: Callable[[Function], Function] = torch.compiler.disable
+
+
+class Traced:
+    """Where compiled code leaves word of a clipping, since a call would break its graph."""
+
+    clip: tuple[list[Tensor], float, Tensor] | None = None
+
+
+def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+
+def _backward(observer: Observer, original: Function) -> Function:
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if not observer.enter_backward(tensors, args, kwargs):
+            return original(tensors, *args, **kwargs)
+        try:
+            return original(tensors, *args, **kwargs)
+        finally:
+            observer.leave_backward()
+
+    return _uncompiled(wraps(original)(backward))
+
+
+def _clip_by_norm(observer: Observer, original: Function) -> Function:
+    traced = observer.traced
+
+    @_uncompiled
+    def eagerly(parameters: list[Tensor], max_norm: float, total: Tensor, *rest: Any) -> Any:
+        with observer.clipping(parameters, max_norm, total):
+            return original(parameters, max_norm, total, *rest)
+
+    def clip(parameters: Any, max_norm: float, total_norm: Tensor, foreach: Any = None) -> Any:
+        parameters = _listed(parameters)
+        if not torch.compiler.is_compiling():
+            return eagerly(parameters, max_norm, total_norm, foreach)
+        traced.clip = parameters, max_norm, total_norm
+        return original(parameters, max_norm, total_norm, foreach)
+
+    return clip
+
+
+def _clip_by_value(observer: Observer, original: Function) -> Function:
+    def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(parameters, *args, **kwargs)
+        with observer.clipping(parameters := _listed(parameters), None, 0.0):
+            return original(parameters, *args, **kwargs)
+
+    return clip
+
+
+def _unscale(observer: Observer, original: Function) -> Function:
+    def unscale_(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, optimizer, *args, **kwargs)
+        observer.unscaled(self, optimizer)
+        return result
+
+    return _uncompiled(wraps(original)(unscale_))
+
+
+def _scaler_step(observer: Observer, original: Function) -> Function:
+    def step(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        steps = observer.enter_scaler(self)
+        try:
+            result = original(self, optimizer, *args, **kwargs)
+            observer.after_scaler(optimizer, steps)
+        finally:
+            observer.leave_scaler()
+        return result
+
+    return _uncompiled(wraps(original)(step))
+
+
+def _group_setter(observer: Observer, original: Function) -> Function:
+    def update(group: Any) -> Any:
+        if group is None:
+            observer.group_changed(ending=True)
+        result = original(group)
+        if group is not None:
+            observer.group_changed(ending=False)
+        return result
+
+    return update
+
+
+def install(observer: Observer) -> ExitStack:
+    """Closing the result undoes it all."""
+    undo = ExitStack()
+
+    def patch(owner: Any, name: str, wrap: Callable[[Observer, Function], Function]) -> None:
+        if (original := getattr(owner, name, None)) is None:
+            return
+        setattr(owner, name, wrapper := wrap(observer, original))
+
+        @undo.callback
+        def restore() -> None:
+            # If someone has wrapped ours since, it stays in their chain and only passes calls on.
+            if getattr(owner, name) is wrapper:
+                setattr(owner, name, original)
+
+    patch(torch.autograd, "backward", _backward)
+    patch(torch.nn.utils.clip_grad, pytorch.CLIP_FUNCTION, _clip_by_norm)
+    patch(torch.nn.utils, "clip_grads_with_norm_", _clip_by_norm)
+    patch(pytorch.value_clipping_cell(), "cell_contents", _clip_by_value)
+    patch(GradScaler, "unscale_", _unscale)
+    patch(GradScaler, "step", _scaler_step)
+    if torch.distributed.is_available():
+        patch(torch.distributed.distributed_c10d, pytorch.GROUP_SETTER, _group_setter)
+    _Hooks.point_at(observer)
+    undo.callback(_Hooks.release, observer)
+    return undo
+
+
+class _Hooks:
+    """The global optimizer hooks."""
+
+    observer: Observer | None = None
+    handles: tuple[Any, ...] = ()
+
+    @staticmethod
+    @_uncompiled
+    def before(optimizer: Any, args: Any, kwargs: Any) -> Any:
+        observer = _Hooks.observer
+        return observer.enter_step(optimizer, args, kwargs) if observer else None
+
+    @staticmethod
+    @_uncompiled
+    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if observer := _Hooks.observer:
+            observer.leave_step()
+
+    @classmethod
+    def point_at(cls, observer: Observer) -> None:
+        cls.observer = observer
+        cls.handles = cls.handles or (
+            optimizers.register_optimizer_step_pre_hook(cls.before),
+            optimizers.register_optimizer_step_post_hook(cls.after),
+        )
+
+    @classmethod
+    def release(cls, observer: Observer) -> None:
+        if cls.observer is not observer:
+            return
+        cls.observer = None
+        # Removing a hook while torch runs through them would raise into training.
+        if not observer.in_step and not pytorch.step_depth():
+            for handle in cls.handles:
+                handle.remove()
+            cls.handles = ()

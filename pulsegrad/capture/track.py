@@ -1,0 +1,376 @@
+"""One model's steps, from the moments that the observer reports to records for the worker."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence, Set
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from pulsegrad._private import pytorch
+from pulsegrad.capture import alarms, census, graph, sharding, wiring
+from pulsegrad.capture.clipping import Clip
+from pulsegrad.capture.discovery import parameters_of
+from pulsegrad.capture.hooks import ForwardHooks
+from pulsegrad.capture.layout import Layout
+from pulsegrad.capture.members import Member, read_rates
+from pulsegrad.capture.norms import Plans
+from pulsegrad.capture.numbering import Numbering
+from pulsegrad.capture.passes import Pass
+from pulsegrad.capture.record import Reading, Record
+from pulsegrad.capture.sampler import Sample, Sampler
+from pulsegrad.capture.scaling import Scale, key_of
+from pulsegrad.capture.schedule import Schedule
+from pulsegrad.capture.tray import Tray
+from pulsegrad.globs import selector
+from pulsegrad.parts import Probe
+from pulsegrad.records import Note
+from pulsegrad.settings import Settings
+
+_MOST_RECORDS = 20_000
+_COMPILED = Note(
+    "coverage",
+    "activations",
+    "activations are not observed under torch.compile; gradients, weights and the loss are",
+)
+
+
+class Outlet(Protocol):
+    """The run that a track works for. It is called on the training thread."""
+
+    settings: Settings
+
+    @property
+    def records(self) -> bool:
+        """False on a rank that only contributes to another's run."""
+
+    def probes(self) -> Sequence[Probe]:
+        """New instances."""
+
+    def bind(self, trainer: object | None) -> Any:
+        """Which tracker runs are live."""
+
+    def stepped(self, alarmed: bool) -> None:
+        """A step has ended. This may raise ``TrainingStopped``."""
+
+    def note(self, note: Note) -> None:
+        """Say what cannot be observed."""
+
+    def fail(self, subject: str, error: BaseException) -> None:
+        """Say that a part is switched off."""
+
+
+class Track:
+    """Holds its model and optimizers weakly."""
+
+    def __init__(
+        self, roots: Sequence[nn.Module], outlet: Outlet, plans: Plans, hooks: ForwardHooks
+    ) -> None:
+        settings = outlet.settings
+        self.outlet = outlet
+        self.on = True
+        self.count = 0
+        """Steps begun."""
+        self.after = 0
+        """The number of the last backward pass before its latest boundary."""
+        self.members: dict[int, Member] = {}
+        self.numbering = Numbering(settings.step)
+        self.schedule = Schedule(settings.sample_every, settings.sample_budget)
+        self.sampler = Sampler(outlet.probes(), plans, outlet.fail)
+        self.sample: Sample | None = None
+        self.sharding = sharding.Sharding()
+        self.compiled = self.shares_optimizer = self.slow = False
+        self.records = True
+        self.dropped = 0
+        self._roots = [weakref.ref(root) for root in roots]
+        self._wanted: Callable[[str], bool] = selector(settings.include, settings.exclude)
+        self._plans, self._hooks = plans, hooks
+        self._glance = alarms.Glance()
+        self._queue: deque[Record] = deque()
+        self._lock = threading.Lock()
+        self._open: Record | None = None
+        self._finishing: Sample | None = None
+        self._expected: Set[int] = frozenset()
+        self._training = True
+        self._alarmed = self._narrowed = False
+        self._ended = 0.0
+        self.refresh(force=True)
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        """Those that are still alive."""
+        return [root for reference in self._roots if (root := reference()) is not None]
+
+    @property
+    def reads(self) -> bool:
+        """Whether this rank's gradients are wanted."""
+        return self.records or self.sharding.split
+
+    def narrow(self, wanted: Callable[[str], bool]) -> None:
+        """Leave some of the model's modules to another run."""
+        earlier, self._narrowed = self._wanted, True
+        self._wanted = lambda name: earlier(name) and wanted(name)
+        self.refresh(force=True)
+        self.drop_sample()
+
+    def refresh(self, force: bool = False) -> None:
+        """Look at the model again, if it has changed."""
+        if not force and self.layout.current_signature() == self.layout.signature:
+            return
+        if roots := self.roots:
+            live = [o for member in self.members.values() if (o := member.optimizer()) is not None]
+            self.layout: Layout = Layout(roots, live, self._wanted)
+            self.sampler.probes.attach(self.layout)
+            self._modal = wiring.mode_dependent(self.layout)
+            self._normalizers = self.layout.with_role("batch_norm")
+            self.reach: Set[int] = self.layout.owners.keys() if self._narrowed else self.layout.ids
+            """The parameters by which a loss is known to be this run's."""
+            self.attends = bool(self.layout.with_role("attention"))
+
+    def add(self, optimizer: Optimizer, scheduler: Any = None) -> Member:
+        """Expect this optimizer to take part in steps."""
+        member = self.members.get(id(optimizer))
+        if member is None or member.optimizer() is not optimizer:
+            member = self.members[id(optimizer)] = Member(optimizer, scheduler)
+        if not self.count:
+            self._expected = frozenset(self.members)
+        return member
+
+    def in_training_mode(self) -> bool:
+        """Whether the model is in the mode that it was last trained in."""
+        return getattr(self._roots[0](), "training", None) == self._training
+
+    def parameters(self, optimizer: Optimizer | None = None) -> list[Tensor]:
+        """Those of one optimizer or of all, as far as they are this run's."""
+        if optimizer is None:
+            live = [member.optimizer() for member in self.members.values() if member.met]
+            return list({id(p): p for o in live if o for p in self.parameters(o)}.values())
+        found = parameters_of(optimizer)
+        return [p for p in found if id(p) in self.layout.ids] if self.shares_optimizer else found
+
+    def before_backward(self, roots: Sequence[graph.Node], first: Callable[[], bool] | None) -> None:
+        """``first`` is given if the pass concerns this model: is it the first of a step?"""
+        if (record := self._open) is not None:
+            if record.busy or (not record.settled and self.numbering.same_step()):
+                return
+            self.close()
+        if self.sample and first:
+            self.sampler.before_backward(self.sample, roots, self.parameters() if first() else None)
+
+    def after_backward(self, grad_scale: Callable[[], float | Tensor] | None) -> None:
+        """Optimizers may have stepped inside the pass."""
+        if (record := self._open) and not (record.busy or record.settled):
+            if not self.numbering.same_step():
+                self._settle(record)
+        elif self.sample and grad_scale and not record:
+            self.sampler.after_backward(self.sample, grad_scale())
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """The optimizer's step begins, perhaps with a closure that has yet to run."""
+        if (record := self._open) and (id(optimizer) in record.stepped or record.done):
+            self.close()
+        if not self.count and self.sample is None:
+            self.records = self.outlet.records
+            self.refresh(force=True)
+            self.sample = self.sampler.begin(self.layout, 0, hooks=False) if self.records else None
+        if sample := self._finishing if self._open else self.sample:
+            self.sampler.before_update(sample, optimizer)
+
+    def _record(self) -> Record:
+        with self._lock:
+            if (record := self._open) is not None and not record.done:
+                record.busy = True
+                return record
+        self.close()
+        self.count += 1
+        try:
+            number = self.numbering.next()
+        except Exception as error:
+            self.outlet.fail("the step= function", error)
+            number = self.numbering.next()
+        record = self._open = Record(number, self.layout)
+        self._finishing, self.sample = self.sample, None
+        if self._finishing:
+            self._finishing.step = number
+            self._hooks.remove(self)
+        if len(self._queue) < _MOST_RECORDS:
+            self._queue.append(record)
+        else:
+            self.dropped += 1
+        return record
+
+    def read(
+        self,
+        optimizer: Optimizer,
+        passes: Sequence[Pass],
+        clips: Sequence[Clip],
+        scale: Scale | None,
+        in_closure: bool = False,
+    ) -> None:
+        """The optimizer's gradients are complete."""
+        key, member = id(optimizer), self.members[id(optimizer)]
+        parameters = self.parameters(optimizer)
+        plan = self._plans.get(parameters)
+        if member.counted is None or (plan.ids is not member.ids and plan.ids != member.ids):
+            self._learn(member, parameters)
+        member.ids = plan.ids
+        previous = self.numbering.last if self.count else None
+        record = self._record()
+        record.layout, first = self.layout, not record.stepped
+        record.stepped[key] = member.counted or frozenset()
+        if not member.started:
+            member.before_first_update(optimizer)
+        if self.count == 1 and first and self.sharding.ranks > 1:
+            census.defer(self._tray(record), self, before=True)
+        for item in passes:
+            record.losses.append(item.loss)
+            member.reach = item.reach
+            if item.origin:
+                place = item.origin, self.layout, self.sampler.map
+                alarms.record_origin(self._tray(record), *place, optimizer, previous)
+        read_rates(optimizer, record.values, len(self.members) == 1 or pytorch.graph_task() != -1)
+        if scale:
+            record.values["loss_scale"] = scale.value
+            record.values["skipped"] = record.values.get("skipped", 0.0) + scale.skipped
+        if member.counted and self.reads:
+            readings = _readings(optimizer, parameters, self._plans, clips, scale)
+            record.readings += readings
+            self._training = getattr(self._roots[0](), "training", True)
+            witness = self._modal and getattr(self.layout.module(self._modal[-1]), "training", None)
+            if self._glance.odd(key, readings, (self._training, witness)) and self.records:
+                self._alarmed = self.schedule.alarm(self.count)
+                if self._alarmed and first and not (self._finishing or in_closure):
+                    self._finishing = self.sampler.begin(self.layout, record.number, hooks=False)
+                    self.sampler.before_update(self._finishing, optimizer)
+        if parameters and parameters[0].is_cuda:
+            record.stream = torch.cuda.current_stream(parameters[0].device)
+        if (sample := self._finishing) and parameters:
+            sample.probed |= any(reading.clip for reading in record.readings)
+            self.sampler.gradients_complete(sample, scale.value if scale and scale.applies else 1.0)
+            self.sampler.at_gradients(sample, bool(scale and scale.applies))
+            if first:
+                optimized = {key for other in self.members.values() for key in other.ids}
+                self.sampler.check_wiring(sample, optimized, self._modal, parameters[0].device)
+
+    def _learn(self, member: Member, parameters: list[Tensor]) -> None:
+        if not self.layout.ids.issuperset(map(id, parameters)):
+            self.refresh()
+        member.counted = self.sharding.add(parameters, self.roots)
+        if self.sharding.unsupported:
+            self.outlet.note(Note("coverage", "gradients", self.sharding.unsupported))
+
+    @staticmethod
+    def _tray(record: Record) -> Tray:
+        record.tray = record.tray or Tray()
+        return record.tray
+
+    def after_update(self, optimizer: Optimizer, applied: bool = True) -> None:
+        """The optimizer has stepped, or the scaler has decided that it will not."""
+        if (record := self._open) is None:
+            return
+        member = self.members[id(optimizer)]
+        if applied and not member.started:
+            member.after_first_update(optimizer, self._tray(record))
+        if sample := self._finishing:
+            self.sampler.after_update(sample, optimizer)
+            member.counters(optimizer, record.values)
+        if len(record.stepped) == 1:
+            record.bindings = self.outlet.bind(self.numbering.trainer)
+            if self.records and self.schedule.due(self.count + 1):
+                self._arm()
+        record.time = time.time()
+        if not record.settled and record.stepped.keys() >= self._expected:
+            self._settle(record)
+        record.busy = False
+
+    def _arm(self) -> None:
+        self.refresh()
+        if hidden := self.compiled or pytorch.compiled_forward():
+            self.outlet.note(_COMPILED)
+        hooks = pytorch.CAN_HIDE and not hidden
+        self.sample = self.sampler.begin(self.layout, self.numbering.last + 1, hooks)
+        if self.sample.forward:
+            self._hooks.add(self)
+
+    def drop_sample(self) -> None:
+        """Give up the sample that is planned for the next step."""
+        self.sample = None
+        self._hooks.remove(self)
+
+    def _settle(self, record: Record) -> None:
+        sample, self._finishing = self._finishing, None
+        if self._normalizers and self.records:
+            owners, buffers = wiring.running_statistics(self.layout, self._normalizers)
+            record.buffers = owners, self._plans.get(buffers).read(buffers)
+        if sample:
+            whole = not (self.sharding.split or self.sharding.unsupported)
+            self.sampler.finish(sample, self.parameters() if whole else None)
+            self._tray(record).jobs += sample.tray.jobs
+            record.sampled = True
+            self.schedule.sampled(self.count, sample.cost, time.perf_counter())
+        if self.sharding.ranks > 1 and census.due(self.count):
+            census.defer(self._tray(record), self)
+        now = time.perf_counter()
+        if self._ended:
+            record.values["step_time"] = now - self._ended
+            self.slow = now - self._ended > 0.02
+        self._ended, record.settled = now, True
+
+    def report_step(self) -> None:
+        """Tell the run, once the observer has put its own state in order."""
+        if self._open and self._open.settled:
+            alarmed, self._alarmed = self._alarmed, False
+            self.outlet.stepped(alarmed)
+
+    def close(self) -> None:
+        """Nothing more belongs to the open step."""
+        if (record := self._open) is None:
+            return
+        if not record.settled:
+            record.time = record.time or time.time()
+            self._settle(record)
+        if len(self._expected) > 1 or len(record.stepped) > 1 or len(self.members) > 1:
+            self._expected = frozenset(record.stepped)
+        self._open, record.busy, record.done = None, False, True
+
+    def collect(self, everything: bool) -> list[Record]:
+        """The finished records. The worker calls this; a step that hangs holds back no other."""
+        found = []
+        with self._lock:
+            while self._queue:
+                record = self._queue[0]
+                if not record.done:
+                    patience = 0.0 if everything else 0.02 if record.settled else 2.0
+                    if record.busy or time.time() - record.time < patience:
+                        break
+                    record.done = True
+                found.append(self._queue.popleft())
+        return found
+
+
+def _readings(
+    optimizer: Optimizer,
+    parameters: list[Tensor],
+    plans: Plans,
+    clips: Sequence[Clip],
+    scale: Scale | None,
+) -> list[Reading]:
+    """Gradient norms from before any clipping."""
+    readings, plan = [], plans.get(parameters)
+    for clip in clips:
+        if id(optimizer) in clip.used or clip.ids.isdisjoint(plan.ids):
+            continue
+        clip.used.add(id(optimizer))
+        readings.append(Reading(clip.parts, bool(scale) and key_of(optimizer) not in clip.unscaled, clip))
+        if clip.ids >= plan.ids:
+            return readings
+        parameters = [parameter for parameter in parameters if id(parameter) not in clip.ids]
+        plan = plans.get(parameters)
+    parts = plan.read([parameter.grad for parameter in parameters])
+    return [*readings, Reading(parts, bool(scale and scale.applies))]
