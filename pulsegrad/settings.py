@@ -63,6 +63,7 @@ class Settings:
     stop_on: Literal["warning", "critical"] | None = None
     profile: Profile | None = None
     crash_guard: bool = True
+    stall_seconds: float = 45.0
     store: bool = True
     console: bool = True
     disabled: bool = False
@@ -212,6 +213,8 @@ def _value(name: str, value: Any, below: Settings, label: str) -> Any:
     result = coerce(value, _TYPES[name], label)
     if name == "sample_every" and result is not None and result < 1:
         raise SettingsError(f"{label} must be 1 or more, not {value!r}.")
+    if name == "stall_seconds" and result <= 0:
+        raise SettingsError(f"{label} must be above 0, not {value!r}.")
     if name == "sample_budget" and not 0 < result <= 1:
         raise SettingsError(f"{label} must be a fraction above 0 and up to 1, not {value!r}.")
     return result

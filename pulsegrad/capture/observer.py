@@ -106,6 +106,11 @@ class Observer:
             pytorch.set_grad_enabled(enabled)
             self.seconds += perf_counter() - began
 
+    def retire(self, track: Track) -> None:
+        """Finish a track's open step, and give it no more."""
+        self._guarded(track.close)
+        self.adoption.remove(track)
+
     def group_changed(self, ending: bool) -> None:
         """The default process group has been made, or is about to be destroyed."""
         self._guarded(self._host.group_changed, ending)

@@ -16,6 +16,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import optimizer as optimizers
 
 from pulsegrad._private import pytorch
+from pulsegrad.swap import swap
 
 if TYPE_CHECKING:
     from pulsegrad.capture.observer import Observer
@@ -113,15 +114,8 @@ def install(observer: Observer) -> ExitStack:
     undo = ExitStack()
 
     def patch(owner: Any, name: str, wrap: Callable[[Observer, Function], Function]) -> None:
-        if (original := getattr(owner, name, None)) is None:
-            return
-        setattr(owner, name, wrapper := wrap(observer, original))
-
-        @undo.callback
-        def restore() -> None:
-            # If someone has wrapped ours since, it stays in their chain and only passes calls on.
-            if getattr(owner, name) is wrapper:
-                setattr(owner, name, original)
+        if (original := getattr(owner, name, None)) is not None:
+            swap(undo, owner, name, wrap(observer, original))
 
     patch(torch.autograd, "backward", _backward)
     patch(torch.nn.utils.clip_grad, pytorch.CLIP_FUNCTION, _clip_by_norm)

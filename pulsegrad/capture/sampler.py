@@ -54,6 +54,7 @@ class Sampler:
         self._canary = wiring.CastCanary()
         self._off: set[str] = set()
         self._taken = 0
+        self.hook_seconds = 0.0
 
     @contextmanager
     def _part(self, sample: Sample, name: str) -> Iterator[bool]:
@@ -84,7 +85,8 @@ class Sampler:
         except Exception as error:
             sample.forward = sample.operations = None
             self._switch_off("activations", error)
-        sample.cost += time.perf_counter() - began
+        sample.cost += (taken := time.perf_counter() - began)
+        self.hook_seconds += taken
 
     def before_backward(
         self, sample: Sample, roots: Sequence[graph.Node], parameters: list[Tensor] | None

@@ -1,8 +1,7 @@
 """How a run ended, and the evidence that outlives its process."""
 
+from pulsegrad.crash.endings import record_exit_code
 from pulsegrad.crash.guard import Guard
-from pulsegrad.crash.host import Host
-from pulsegrad.crash.job import job_id
-from pulsegrad.crash.stall import KINDS
+from pulsegrad.stall import KINDS
 
-__all__ = ["KINDS", "Guard", "Host", "job_id"]
+__all__ = ["KINDS", "Guard", "record_exit_code"]

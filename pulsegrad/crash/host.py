@@ -1,8 +1,7 @@
-"""What the guard needs from the session that drives it."""
+"""What the guard needs from the runs that it guards."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Protocol
 
 from pulsegrad.records import Finding, Note, Status
@@ -12,26 +11,20 @@ class Host(Protocol):
     """Every method may be called from any thread."""
 
     @property
-    def last_step(self) -> int:
-        """The number of the latest step; 0 before the first."""
+    def records(self) -> bool:
+        """Whether this process records a run."""
+
+    def ranks(self) -> tuple[int, int]:
+        """This process's rank, and how many there are."""
 
     def report(self, finding: Finding) -> None:
-        """Hand a finding to all open runs."""
+        """Hand a finding to the run that stepped last, opening it if need be."""
 
     def note(self, note: Note) -> None:
-        """Add a note to all open runs, and to later ones."""
+        """Add a note to all runs."""
 
-    def add_artifacts(self, artifacts: Mapping[str, str]) -> None:
-        """Add paths of evidence to all open runs, and to later ones."""
-
-    def ensure_run(self) -> None:
-        """Open a run with no steps, if this process should record one and has none."""
-
-    def flush(self, timeout: float) -> bool:
-        """Wait until the sinks have all that is known."""
-
-    def finish(self, status: Status, error: str | None, timeout: float) -> None:
-        """End all runs and drain the sinks."""
+    def die(self, status: Status, error: str, timeout: float) -> None:
+        """End all runs and drain the sinks, since the process is about to go."""
 
     def fail(self, subject: str, error: BaseException) -> None:
         """Record that a part of the guard failed and was switched off."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ _DETAIL_SECONDS = 10.0
 class Feed:
     """Holds the run's current description and findings. Any thread may call it."""
 
-    def __init__(self, hub: Hub, plan: Plan, run: Run, flush: Callable[[float], bool]) -> None:
+    def __init__(self, hub: Hub, plan: Plan, run: Run, flush: Callable[..., bool]) -> None:
         self.run = run
         self.on_finding: Callable[[Finding], None] = lambda finding: None
         self._hub, self._settings, self._flush = hub, plan.settings, flush
@@ -38,6 +38,8 @@ class Feed:
         self._notes: dict[tuple[str, str], Note] = {}
         self._lost: dict[str, int] = {}
         self._details_due = 0.0
+        self._opened = False
+        self._flushes: dict[Lane, Callable[[float], bool]] = {}
         self._slots = []
         for recipe in plan.detectors:
             try:
@@ -52,6 +54,11 @@ class Feed:
         """So far."""
         return self._ledger.findings
 
+    @property
+    def opened(self) -> bool:
+        """Whether anything has been reported, which makes this a run."""
+        return self._opened
+
     def join_trackers(self) -> None:
         """Take on the trackers that ``sinks="auto"`` now finds in use."""
         self._lanes += tuple(self._hub.automatic(self._settings, {x.name for x in self._lanes}))
@@ -62,7 +69,9 @@ class Feed:
         for lane in self._lanes:
             if (bind := lane.bind) is not None:
                 try:
-                    answers[lane] = bind(self.run, trainer, self._flush)
+                    if (flush := self._flushes.get(lane)) is None:
+                        flush = self._flushes[lane] = partial(self._flush, lanes=[lane])
+                    answers[lane] = bind(self.run, trainer, flush)
                 except Exception as error:
                     lane.switch_off(error)
         return answers
@@ -97,6 +106,7 @@ class Feed:
     def _open_lanes(self) -> tuple[Lane, ...]:
         if self.run.status is not Status.RUNNING:
             return ()
+        self._opened = True
         for lane in self._lanes:
             if lane not in self._started:
                 self._started.add(lane)
@@ -136,11 +146,14 @@ class Feed:
                     lane.send_finding(self.run, finding, change, binding)
                 self.on_finding(finding)
 
-    def request_flush(self) -> dict[Lane, threading.Event]:
-        """Send the latest state of everything, and ask each lane to write it out."""
+    def flush(self, deadline: float, lanes: Sequence[Lane] | None = None) -> bool:
+        """Send the latest state of everything, and wait for these sinks, or all, to write it out."""
+        if not self._opened:
+            return True
         self.report((), details=True)
         self.announce()
-        return {lane: lane.request_flush() for lane in self._lanes}
+        asked = [(lane, lane.request_flush()) for lane in (self._lanes if lanes is None else lanes)]
+        return all([lane.wait(done, deadline) for lane, done in asked])  # noqa: C419 (wait for each)
 
     def finish(self, status: Status, error: str | None, **changes: Any) -> None:
         """End the run. Nothing reaches the sinks after this."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import deque
@@ -16,6 +17,8 @@ from pulsegrad.window import Window
 
 MOST_CELLS = 1_000_000
 _IDLE_SECONDS = 1.0
+_HUNG_SECONDS = 9.0
+"""Nobody waits for a sink that has spent this long in one call."""
 
 
 @dataclass(eq=False)
@@ -52,6 +55,7 @@ class Lane:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._closed = False
+        self._called = math.inf
 
     def send(self, hook: str, run: Run, binding: object) -> None:
         """Queue a hook that takes nothing but the run. An empty name only updates the run."""
@@ -106,10 +110,12 @@ class Lane:
 
     def _call(self, hook: str, *arguments: object) -> None:
         if hook in self._hooks and self.on:
+            self._called = time.monotonic()
             try:
                 self._hooks[hook](*arguments)
             except BaseException as error:
                 self.switch_off(error)
+            self._called = math.inf
 
     def switch_off(self, error: BaseException) -> None:
         """Name the sink, and call it no more."""
@@ -156,10 +162,18 @@ class Lane:
                 self._changed.notify()
         return done
 
+    def wait(self, done: threading.Event, deadline: float) -> bool:
+        """Wait for a flush, until the deadline or until the sink counts as hung."""
+        while not done.is_set():
+            if (left := min(deadline, self._called + _HUNG_SECONDS) - time.monotonic()) <= 0:
+                return False
+            done.wait(min(left, 0.5))
+        return True
+
     def close(self, deadline: float) -> None:
         """Let the thread end, and wait for that until the deadline."""
         with self._changed:
             self._closed = True
             self._changed.notify()
         if self._thread and self._thread is not threading.current_thread():
-            self._thread.join(max(0.0, deadline - time.monotonic()))
+            self._thread.join(max(0.0, min(deadline, self._called + _HUNG_SECONDS) - time.monotonic()))

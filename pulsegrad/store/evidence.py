@@ -73,7 +73,7 @@ def job_of(folder: Path) -> list[Process]:
     return [by_rank[rank] for rank in sorted(by_rank)]
 
 
-def _written(path: Path) -> float:
+def written(path: Path) -> float:
     """When a file got its content; 0 if it has none."""
     try:
         status = path.stat()
@@ -85,9 +85,9 @@ def _written(path: Path) -> float:
 def artifacts(folder: Path) -> dict[str, str]:
     """The evidence that exists, by the names used in ``Run.artifacts``."""
     files = {"traceback": TRACEBACK, "memory": MEMORY, "trace": TRACE, "flight_recorder": FLIGHT}
-    found = {key: folder / name for key, name in files.items() if _written(folder / name)}
+    found = {key: folder / name for key, name in files.items() if written(folder / name)}
     for name in (STALL, SIGTERM, STACKS):
-        if _written(folder / name):
+        if written(folder / name):
             found["stacks"] = folder / name
     return {key: str(path) for key, path in found.items()}
 
@@ -99,6 +99,6 @@ def cause_of_death(folder: Path, last_alive: float) -> tuple[Status, str]:
             what = line.removeprefix("Fatal Python error: ")
             signals = {"Aborted": "SIGABRT", "Segmentation fault": "SIGSEGV", "Bus error": "SIGBUS"}
             return Status.ABORTED, f"{signals[what]} ({what.lower()})" if what in signals else what
-    if (when := _written(folder / SIGTERM)) and when > last_alive - 120:
+    if (when := written(folder / SIGTERM)) and when > last_alive - 120:
         return Status.TERMINATED, "SIGTERM"
     return Status.KILLED, "gone without a word: SIGKILL, the out-of-memory killer or a lost machine"

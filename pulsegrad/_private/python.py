@@ -1,0 +1,54 @@
+"""The private names of Python's own library that we rely on."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import FrameType
+
+_callbacks: list[Callable[[bool], None]] = []
+_registered: list[bool] = []
+
+
+def _run(last_chance: bool) -> None:
+    for callback in list(_callbacks):
+        callback(last_chance)
+
+
+def at_exit(callback: Callable[[bool], None]) -> Callable[[], None]:
+    """Call back when the main thread ends, and with True when all have. Returns a way to cancel.
+
+    The first moment comes before trackers' own exit handlers, and while threads can still start.
+    It also comes in a ``multiprocessing`` child, where ``atexit`` does not.
+    """
+    if not _registered:
+        _registered.append(True)
+        atexit.register(_run, True)
+        with suppress(AttributeError, RuntimeError):
+            threading._register_atexit(partial(_run, False))  # type: ignore[attr-defined]
+    _callbacks.append(callback)
+    return partial(_callbacks.remove, callback)
+
+
+def is_importing_for_spawn() -> bool:
+    """Whether this is a spawned child that is still running its parent's top-level code."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
+def child_exit_code() -> int | None:
+    """While a ``multiprocessing`` child ends, the code that it is about to exit with."""
+    frame: FrameType | None = sys._getframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "_bootstrap" and "exitcode" in frame.f_code.co_varnames:
+            return frame.f_locals.get("exitcode")
+    return None
+
+
+def frame_of(thread: int) -> FrameType | None:
+    """What a thread is running now."""
+    return sys._current_frames().get(thread)

@@ -1,2 +1,0 @@
-def job_id() -> str | None:
-    return None

@@ -1,0 +1,214 @@
+"""The calls that a training script makes."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from pulsegrad.errors import SettingsError
+from pulsegrad.records import Finding, Run
+from pulsegrad.settings import Settings, load_settings, overlay
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
+
+    from pulsegrad.session.recording import Recording
+    from pulsegrad.session.runtime import Runtime
+
+_PROCESS_WIDE = (
+    *("dir", "profile", "crash_guard", "stall_seconds", "strict"),
+    *("block_plugins", "discover_plugins"),
+)
+
+
+class Session:
+    """One run. It ends by itself at exit; as a context manager, it ends with the block."""
+
+    def __init__(self, recording: Recording | None = None) -> None:
+        self._recording, self._pid = recording, os.getpid()
+
+    @property
+    def _live(self) -> Recording | None:
+        return self._recording if self._pid == os.getpid() else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, ()  # A copy, such as one sent to a worker with its owner, is inert.
+
+    def __repr__(self) -> str:
+        run = self.run
+        return f"<Session {run.name!r} {run.id}: {run.status}>" if run else "<Session, inert>"
+
+    @property
+    def run(self) -> Run | None:
+        """The run's description so far. None when disabled, and on a rank that records no run."""
+        return self._live.feed.run if self._live and self._live.records else None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """All findings so far, once the detectors have seen the latest step."""
+        if self._live is None:
+            return []
+        self._live.flush(5.0, lanes=())
+        return self._live.feed.findings
+
+    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
+        """Record your own numbers, at the latest step unless ``step`` is given."""
+        if self._live:
+            self._live.logbook.add(values, self._live.last_step if step is None else step)
+
+    def flush(self, timeout: float = 10.0) -> bool:
+        """Wait until the sinks have everything so far. False if the time ran out."""
+        if self._live is None:
+            return True
+        done = self._live.flush(timeout)
+        self._live.runtime.raise_errors()
+        return done
+
+    def close(self) -> None:
+        """End the run as completed."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._live:
+            self._live.runtime.close_run(self._live, error)
+            self._live.runtime.raise_errors()
+
+
+class _Process:
+    """The latest ``init()`` of this process."""
+
+    lock = threading.RLock()
+    settings: Settings | None = None
+    runtime: Runtime | None = None
+    inert = Session()
+
+    @classmethod
+    def start(cls, settings: Settings) -> Session:
+        runtime = None
+        if not settings.disabled:
+            try:
+                import torch  # noqa: F401
+            except ImportError as error:
+                message = f"PulseGrad needs PyTorch ({error}). Install the build for your hardware."
+                raise SettingsError(message) from error
+            from pulsegrad.session.runtime import Runtime
+
+            runtime = Runtime(settings, Session)  # A bad setting leaves the earlier run going.
+        shutdown()
+        cls.settings, cls.runtime = settings, runtime
+        return runtime.start() if runtime else cls.inert
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.lock = threading.RLock()
+        if runtime := cls.runtime:
+            cls.runtime = None
+            runtime.abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Process.after_fork)
+
+
+def current() -> Runtime | None:
+    """The live runtime, if any."""
+    runtime = _Process.runtime
+    return runtime if runtime and not runtime.closed else None
+
+
+def shutdown() -> None:
+    """End all runs and forget their settings."""
+    with _Process.lock:
+        runtime, _Process.runtime, _Process.settings = _Process.runtime, None, None
+        if runtime:
+            runtime.close()
+            runtime.raise_errors()
+
+
+def init(
+    *,
+    name: str | None = None,
+    tags: Sequence[str] | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    sinks: Any = None,
+    detectors: Any = None,
+    probes: Any = None,
+    diagnostics: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
+    exclude: Sequence[str] | None = None,
+    sample_every: int | None = None,
+    step: int | Callable[[], int] | None = None,
+    stop_on: str | None = None,
+    profile: bool | str | Mapping[str, Any] | None = None,
+    **more: Any,
+) -> Session:
+    """Watch whatever model is trained from now on. Calling it again ends the earlier runs.
+
+    docs/settings.md describes every setting. A bad one raises ``SettingsError`` here.
+    """
+    given = {key: value for key, value in locals().items() if key != "more"}
+    with _Process.lock:
+        return _Process.start(load_settings(**given, **more))
+
+
+def watch(
+    model: nn.Module,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    *,
+    name: str | None = None,
+    **settings: Any,
+) -> Session:
+    """Watch this model. The first call after ``init()`` returns that session; others get their own.
+
+    It takes the settings of ``init()``, for this model alone. Once it has been called, models that
+    were not given to it are left alone.
+    """
+    with _Process.lock:
+        fresh = _Process.settings is None
+        if _Process.settings is None:
+            chosen = load_settings(**settings)
+        else:
+            chosen = _Process.settings if _Process.settings.disabled else overlay(_Process.settings, settings)
+        if chosen.disabled:
+            return _Process.inert
+        optimizers = _checked(model, optimizer)
+        if current() is None:
+            earlier = _Process.settings
+            _Process.start(chosen)
+            _Process.settings = earlier or chosen
+        runtime = current()
+        assert runtime is not None
+        for key in () if fresh else _PROCESS_WIDE:
+            if getattr(chosen, key) != getattr(runtime.settings, key):
+                raise SettingsError(f"{key}= holds for the whole process: give it to pug.init().")
+        label = None if name is None else overlay(chosen, {"name": name}).name
+        return runtime.watch(model, optimizers, replace(chosen, name=label or chosen.name), label)
+
+
+def _checked(model: Any, optimizer: Any) -> list[Optimizer]:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(model, torch.nn.Module):
+        raise SettingsError(f"watch() takes a torch.nn.Module first, not {type(model).__name__}.")
+    several = isinstance(optimizer, Iterable) and not isinstance(optimizer, torch.nn.Module | str)
+    given = list(optimizer) if several else [] if optimizer is None else [optimizer]
+    for item in given:
+        if not hasattr(item, "param_groups"):
+            raise SettingsError(f"watch() takes optimizers second, not {type(item).__name__}.")
+    return given
+
+
+def log(values: Mapping[str, Any], step: int | None = None) -> None:
+    """Record your own numbers, such as ``val_loss``, in the run that stepped last."""
+    if runtime := current():
+        runtime.latest.session.log(values, step)

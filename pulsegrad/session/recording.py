@@ -1,0 +1,213 @@
+"""One run from the inside: it takes a track's records to a feed."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pulsegrad._private.pytorch import default_store
+from pulsegrad.capture.assemble import assemble
+from pulsegrad.capture.exchange import Exchange
+from pulsegrad.capture.ranks import Follower, Leader
+from pulsegrad.capture.sharding import rank_and_size
+from pulsegrad.capture.sums import Summer
+from pulsegrad.capture.track import Track
+from pulsegrad.errors import TrainingStopped
+from pulsegrad.parts import Probe
+from pulsegrad.pipeline.feed import Feed
+from pulsegrad.pipeline.hub import Plan
+from pulsegrad.pipeline.lane import Lane
+from pulsegrad.records import Finding, Note, Run, Severity, Status
+from pulsegrad.report.verdict import brief
+from pulsegrad.session.logbook import Logbook
+from pulsegrad.text import count, describe
+from pulsegrad.window import Window
+
+if TYPE_CHECKING:
+    from pulsegrad.session.api import Session
+    from pulsegrad.session.runtime import Runtime
+
+_LEAD_SECONDS = 2.0
+"""How far ahead a stop is announced, so that every rank hears of it in time."""
+
+
+class Recording:
+    """The track's outlet."""
+
+    def __init__(self, runtime: Runtime, plan: Plan, run: Run, session: Session) -> None:
+        self.runtime, self.session = runtime, session
+        self.track: Track | None = None
+        self.automatic = self.closed = False
+        self.first_time = self.last_time = 0.0
+        self.trained = 0.0
+        """Seconds between its steps."""
+        self.logbook = Logbook(self.note)
+        self._summer = Summer()
+        self._exchange: Exchange | None = None
+        self._ranks: Leader | Follower | None = None
+        self._stop: tuple[str, Finding] | None = None
+        self._stopped = False
+        self._lock = threading.RLock()
+        self.configure(plan, run)
+
+    def configure(self, plan: Plan, run: Run) -> None:
+        """Take settings. Only before the first step."""
+        self.settings, self._plan = plan.settings, plan
+        self.feed = Feed(self.runtime.hub, plan, run, self.flush)
+        self.feed.on_finding = self._on_finding
+
+    @property
+    def records(self) -> bool:
+        """False on a rank that only contributes to rank 0's run."""
+        if self.track and self.track.count:
+            return self.track.records
+        return self.settings.all_ranks or rank_and_size()[0] == 0
+
+    @property
+    def last_step(self) -> int:
+        """The number of the latest step; 0 before the first."""
+        return self.track.numbering.last if self.track else 0
+
+    # What the track calls, on the training thread.
+
+    def probes(self) -> Sequence[Probe]:
+        made = []
+        for recipe in self._plan.probes:
+            try:
+                made.append(recipe.make())
+            except Exception as error:
+                self.fail(f"probe {recipe.name}", error)
+        return made
+
+    def bind(self, trainer: object | None) -> Any:
+        if not self.first_time:
+            self._begin()
+        return self.feed.bind(trainer) if self.track and self.track.records else None
+
+    def note(self, note: Note) -> None:
+        if self.records or note.topic == "failure":
+            self.feed.note(note)
+
+    def fail(self, subject: str, error: BaseException) -> None:
+        self.feed.fail(subject, error)
+
+    def _begin(self) -> None:
+        assert self.track is not None
+        self.first_time = time.monotonic()
+        sharding, source = self.track.sharding, self.track.numbering.source
+        rank, size = rank_and_size()
+        self.feed.update(
+            step_source=source,
+            chart_offset=-(source == "lightning"),
+            rank=rank,
+            world_size=size,
+            loss_is_local=size > 1,
+        )
+        if sharding.ranks > 1 and (store := default_store()) is not None:
+
+            def broken(error: BaseException) -> None:
+                text = f"other ranks can no longer be heard: {describe(error)}"
+                self.note(Note("coverage", "exchange", text))
+
+            stops = self.settings.stop_on is not None
+            self._exchange = Exchange(store, self.runtime.next_channel(), rank, size, stops, broken)
+            self._ranks = (Follower if rank else Leader)(self._exchange, sharding, self.note)
+        if self.records:
+            self.feed.join_trackers()
+            self.feed.update(artifacts=self.runtime.guard.attach())
+
+    def stepped(self, alarmed: bool) -> None:
+        assert self.track is not None
+        self.last_time = time.monotonic()
+        self.runtime.stepped(self, self.track.numbering.last, self.track.count == 1)
+        if self.settings.stop_on and not self._stopped:
+            self._maybe_stop(alarmed)
+
+    def _maybe_stop(self, alarmed: bool) -> None:
+        if alarmed and self._exchange is None:
+            self.flush(5.0, lanes=())
+        message, finding = self._stop or (None, None)
+        if self._exchange and self._exchange.alive:
+            agreed = self._exchange.stop
+            message = agreed[1] if agreed and self.last_step >= agreed[0] else None
+        if message:
+            self._stopped = True
+            self.runtime.guard.save_trace()
+            self.flush(5.0)
+            raise TrainingStopped(f"PulseGrad stopped training after step {self.last_step}: {message}", finding)
+
+    def _on_finding(self, finding: Finding) -> None:
+        if finding.resolved and self.settings.stop_on is None:
+            return
+        if self.track and finding.severity is not Severity.INFO and not finding.resolved:
+            self.track.schedule.alarm(self.track.count)
+        if finding.severity is Severity.CRITICAL and finding.caused_by is None:
+            self.runtime.guard.want_trace(finding.id)
+        floor = self.settings.stop_on
+        if floor and not self._stop and not finding.resolved and finding.severity.rank >= Severity(floor).rank:
+            self._stop = f"{brief(finding)}. {finding.message} {finding.advice}".strip(), finding
+            if self._exchange:
+                self._exchange.proposal = self._proposal
+
+    def _proposal(self) -> tuple[int, str]:
+        assert self.track and self._stop
+        pace = self.track.count / max(self.last_time - self.first_time, 1e-3)
+        return self.last_step + max(3, round(_LEAD_SECONDS * pace)), self._stop[0]
+
+    # The worker's side.
+
+    def pump(self, everything: bool, patience: float | None = None) -> bool:
+        """Pass on what the training thread has left. False while another rank's part is awaited."""
+        with self._lock, np.errstate(all="ignore"):
+            track, feed = self.track, self.feed
+            batches = self._summer.batches(track.collect(everything)) if track else []
+            if self._ranks:
+                batches = self._ranks.merge(batches, patience)
+            if self.closed or not self.records:
+                self.logbook.take(None, feed.run.model)
+                return True
+            changes: dict[str, Any] = {}
+            if self._exchange and self.settings.all_ranks:
+                changes["group"] = self._exchange.group
+            for batch in batches:
+                assert track is not None
+                window = assemble(batch, track.sampler.map)
+                self.trained += float(window.series("step_time").values.sum())
+                feed.submit(window, batch.records[0].bindings, overhead=self.runtime.overhead(), **changes)
+            waiting = bool(self._ranks and self._ranks.waiting)
+            if feed.opened or everything:
+                up_to = None if everything and not waiting else feed.run.last_step
+                if logged := self.logbook.take(up_to, feed.run.model):
+                    feed.submit(logged, None)
+            if self._ranks and (events := self._ranks.comparisons(feed.run.model)):
+                feed.submit(Window(events=events, model=feed.run.model), None, **changes)
+            if track and track.dropped:
+                self.note(Note("coverage", "steps", f"{count(track.dropped, 'step')} could not be kept"))
+            if batches:
+                feed.join_trackers()
+            return not (self._ranks and self._ranks.waiting)
+
+    def flush(self, timeout: float, lanes: Sequence[Lane] | None = None) -> bool:
+        """Drain capture, the detectors, and these sinks or else all."""
+        if self.closed:
+            return True
+        deadline = time.monotonic() + timeout
+        done = self.runtime.worker.drain(deadline) and self.runtime.hub.runner.drain(deadline)
+        return self.feed.flush(deadline, lanes) and done
+
+    def leave_group(self, deadline: float) -> None:
+        """Send the last messages to other ranks."""
+        if self._exchange:
+            self._exchange.close(deadline)
+
+    def finish(self, status: Status, error: str | None) -> None:
+        """End the run, if it ever began."""
+        with self._lock:
+            if not self.closed and self.feed.opened:
+                artifacts = {**self.feed.run.artifacts, **self.runtime.guard.artifacts(status)}
+                self.feed.finish(status, error, overhead=self.runtime.overhead(), artifacts=artifacts)
+            self.closed = True

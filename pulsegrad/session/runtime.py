@@ -1,0 +1,259 @@
+"""All that one ``init()`` sets going in a process, and how it ends."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from torch import nn
+from torch.optim import Optimizer
+
+from pulsegrad import crash
+from pulsegrad._private.python import at_exit
+from pulsegrad.capture.layout import named_modules
+from pulsegrad.capture.observer import Observer
+from pulsegrad.capture.sharding import rank_and_size
+from pulsegrad.capture.track import Track
+from pulsegrad.pipeline.hub import Hub
+from pulsegrad.records import Finding, Note, Status
+from pulsegrad.session import describe, extras
+from pulsegrad.session.recording import Recording
+from pulsegrad.session.worker import Worker
+from pulsegrad.settings import Settings
+
+if TYPE_CHECKING:
+    from pulsegrad.session.api import Session
+
+EXIT_SECONDS = 9.0
+
+
+class Runtime:
+    """The host of the observer and of the crash guard. Making one has no effect until ``start``."""
+
+    def __init__(self, settings: Settings, session: Callable[[], Session]) -> None:
+        self.settings = settings
+        self.closed = False
+        self.hub = Hub(settings)
+        self.worker = Worker(self._tick)
+        self._new_session = session
+        self._name = settings.name or describe.script_name()
+        self._recordings: tuple[Recording, ...] = ()
+        self._numbers = itertools.count(2)
+        self._trained = 0.0
+        self._lock = threading.RLock()
+        self.guard = crash.Guard(settings, self, self._name, describe.command())
+        self.primary = self.latest = self._add(settings, self._name, None)
+
+    def start(self) -> Session:
+        """Begin to watch."""
+        self.observer = Observer(self)
+        self.worker.start()
+        self.guard.start()
+        self._cancel_exit = at_exit(self._at_exit)
+        return self.primary.session
+
+    def _add(self, settings: Settings, name: str, label: str | None) -> Recording:
+        session = self._new_session()
+        plan = self.hub.plan(extras.with_diagnostics(settings))
+        recording = Recording(self, plan, describe.new_run(settings, name, label), session)
+        session._recording = recording
+        self._recordings += (recording,)
+        return recording
+
+    def watch(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], settings: Settings, label: str | None
+    ) -> Session:
+        """Give a model a run."""
+        with self.observer.lock:
+            inner = next(named_modules(model))[1]
+            for recording in self._recordings:
+                track = recording.track
+                if track and [next(named_modules(root))[1] for root in track.roots] == [inner]:
+                    if label in (None, recording.feed.run.label) or recording.automatic:
+                        recording.automatic = self.observer.adoption.automatic = False
+                        if label:
+                            recording.feed.update(name=label, label=label)
+                        return recording.session
+                    self._end([recording], (Status.COMPLETED, None), wait=False)
+            recording = self.primary
+            if recording.track or recording.closed:
+                recording = self._add(settings, label or f"{self._name}-{next(self._numbers)}", label)
+            elif recording.feed.opened:
+                recording.feed.update(name=label or self._name, label=label)
+            elif settings != self.settings or label:
+                run = describe.new_run(settings, label or self._name, label)
+                recording.configure(self.hub.plan(extras.with_diagnostics(settings)), run)
+            self.observer.adoption.watch(model, optimizers, recording)
+            return recording.session
+
+    def raise_errors(self) -> None:
+        """In strict mode, raise the first of our own failures."""
+        if self.hub.errors:
+            error = self.hub.errors[0]
+            self.hub.errors.clear()
+            raise error
+
+    def overhead(self) -> float | None:
+        """Our time on all threads, over the time that training would have taken without us."""
+        steps = max((r.trained for r in self._recordings), default=0.0) + self._trained
+        taken = self.observer.seconds + sum(r.track.sampler.hook_seconds for r in self._recordings if r.track)
+        ours = taken + self.worker.cpu_seconds + self.hub.cpu_seconds
+        return ours / (steps - taken) if steps > 2 * taken > 0 else None
+
+    _channels = itertools.count()
+
+    def next_channel(self) -> int:
+        """The same number on every rank, since all run one script."""
+        return next(Runtime._channels)
+
+    # What the observer calls.
+
+    def open_run(self, part: str | None) -> Recording | None:
+        recording = self.primary
+        if recording.track or recording.closed:
+            name = f"{self._name}-{part or next(self._numbers)}"
+            recording = self._add(replace(self.settings, step=None), name, part)
+        recording.automatic = True
+        return recording
+
+    def started(self, track: Track) -> None:
+        assert isinstance(track.outlet, Recording)
+        track.outlet.track = track
+
+    def ended(self, track: Track) -> None:
+        self._end([r for r in self._recordings if r.track is track], (Status.COMPLETED, None), wait=False)
+
+    def group_changed(self, ending: bool) -> None:
+        if not ending:
+            self.guard.ranks_known()
+            return
+        deadline = time.monotonic() + 5
+        self.worker.drain(deadline)
+        for recording in self._recordings:
+            recording.leave_group(deadline)
+
+    def stepped(self, recording: Recording, number: int, first: bool) -> None:
+        """On the training thread, after each step of any run."""
+        self.latest = recording
+        if first:
+            self.worker.wake()
+        self.guard.step(number)
+
+    def note(self, note: Note) -> None:
+        if self.records or note.topic == "failure":
+            self.hub.note(note)
+
+    def fail(self, subject: str, error: BaseException) -> None:
+        self.hub.fail(subject, error)
+
+    # What the guard calls.
+
+    @property
+    def records(self) -> bool:
+        return self.latest.records
+
+    def ranks(self) -> tuple[int, int]:
+        return rank_and_size()
+
+    def report(self, finding: Finding) -> None:
+        if self.records and not self.latest.closed:
+            self.latest.feed.update(artifacts=self.guard.attach())
+            self.latest.feed.report([finding], crash.KINDS)
+
+    def die(self, status: Status, error: str, timeout: float) -> None:
+        self._end(self._recordings, (status, error), timeout=timeout, dying=True)
+
+    # Endings.
+
+    def _tick(self, everything: bool, patience: float | None) -> bool:
+        done = True
+        self.hub.runner.check()
+        for recording in self._recordings:
+            try:
+                # Read first: a model that goes during the pump may have stepped once more.
+                gone = recording.track is not None and not recording.track.roots
+                idle = time.monotonic() - recording.last_time > 1
+                drained = recording.pump(everything or gone, patience)
+                done &= drained
+                if gone and drained and idle and recording is not self.latest:
+                    self._end([recording], (Status.COMPLETED, None), wait=False)
+            except Exception as error:
+                self.observer.on = False
+                self.fail("capture", error)
+        return done
+
+    def _end(
+        self,
+        recordings: Sequence[Recording],
+        ending: tuple[Status, str | None],
+        wait: bool = True,
+        timeout: float = EXIT_SECONDS,
+        dying: bool = False,
+    ) -> float:
+        """End these runs, and return the deadline."""
+        deadline = time.monotonic() + timeout
+        for recording in recordings:
+            if (track := recording.track) and not dying and self.observer.lock.acquire(timeout=1):
+                try:
+                    self.observer.retire(track)
+                finally:
+                    self.observer.lock.release()
+        self.worker.drain(deadline - timeout / 2)
+        self.hub.runner.drain(deadline - timeout / 4)
+        newest = max((r.first_time for r in self._recordings), default=0.0)
+        for recording in recordings:
+            recording.leave_group(min(deadline, time.monotonic() + 1))
+            # An earlier fold of a cross-validation did not die with the process.
+            over = 0 < recording.last_time < newest
+            recording.finish(*((Status.COMPLETED, None) if over else ending))
+        with self._lock:
+            self._trained += max((r.trained for r in recordings), default=0.0)
+            self._recordings = tuple(r for r in self._recordings if r not in recordings)
+        for recording in recordings if wait else ():
+            recording.feed.flush(deadline)
+        return deadline
+
+    def close_run(self, recording: Recording, error: BaseException | None) -> None:
+        """End one run. The session of ``init()`` takes with it the runs that it found by itself."""
+        if self.closed or (recording.closed and recording is not self.primary):
+            return
+        found = recording is self.primary and self.observer.adoption.automatic
+        ending = self.guard.ending_by(error)
+        if found or all(other is recording for other in self._recordings):
+            self.close(ending)
+        else:
+            self._end([recording], ending)
+
+    def _at_exit(self, last_chance: bool) -> None:
+        if self.closed or (not last_chance and self.guard.trains_elsewhere()):
+            return
+        runs = [r.feed.run for r in self._recordings if r is self.latest or r.last_time >= self.latest.first_time]
+        self.close(self.guard.ending_at_exit())
+        crash.record_exit_code([run.dir for run in runs if run.dir])
+
+    def close(self, ending: tuple[Status, str | None] = (Status.COMPLETED, None)) -> None:
+        """End all runs and threads, and leave torch as it was."""
+        with self._lock:
+            if self.closed:
+                return
+            self.closed = True
+        self._cancel_exit()
+        failed = ending[0] is not Status.COMPLETED
+        if failed and self.records and not self.latest.closed:
+            self.latest.feed.announce(artifacts=self.guard.attach())
+        deadline = self._end(self._recordings, ending)
+        self.observer.close()
+        self.worker.close(deadline)
+        self.hub.close(deadline)
+        self.guard.stop(keep=failed)
+
+    def abandon(self) -> None:
+        """In a forked child: go inert, touching no lock and no file."""
+        if not self.closed:
+            self.closed = True
+            self.observer.close()
+            self.guard.abandon()
