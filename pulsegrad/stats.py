@@ -24,6 +24,7 @@ RUN_SAMPLE = {
     "grad_carryover": "Norm of the gradients still present when the step's first backward began.",
     "optimizer_step": "The optimizer's own count of its updates, after this one.",
     "scheduler_step": "The learning-rate scheduler's count, if there is one.",
+    "loss_at_chance": "What a model that knows nothing would score, for standard mean losses.",
     "autocast_stale": "1 if autocast still serves weight casts from an earlier step.",
 }
 """Run-level, on sampled steps."""
@@ -32,7 +33,7 @@ MODULE_SAMPLE = {
     "weight_norm": "L2 norm of the module's trainable weights, after the update.",
     "update_ratio": "Real update over weights, on fixed elements. Unobserved for zero weights.",
     "update_rms": "Root mean square of the real update, on the same elements.",
-    "update_lost_frac": "Of the elements with a gradient, the share that the update left as is.",
+    "update_lost_frac": "Of the main weight's elements with a gradient, the share left as they were.",
     "grad_zero_frac": "Share of gradient elements that are exactly zero.",
     "grad_underflow_frac": "Under fp16: share of nonzero elements with at most 4 bits; 1 if all are 0.",
     "adam_eps_frac": "Of the elements with a gradient, the share where eps outweighs sqrt(v).",
@@ -47,7 +48,7 @@ MODULE_SAMPLE = {
     "act_zero_frac": "Share of the output that is exactly zero.",
     "dead_frac": "Share of rectified units that fired for none of the last `dead_examples`.",
     "dead_examples": "How many examples (tokens, positions) `dead_frac` rests on.",
-    "saturated_frac": "Share of tanh or sigmoid outputs whose slope is under 1% of its peak.",
+    "saturated_frac": "Share of hidden tanh or sigmoid outputs whose slope is under 1% of its peak.",
     "attn_logit_max": "Largest attention logit, in magnitude.",
 }
 """Per module, on sampled steps."""
@@ -75,6 +76,11 @@ EVENTS = {
         "`state_steps` before the update, whether it is `stateful`, the `scheduler_steps` so far, "
         "and whether it `replaces` a like optimizer of the same parameters."
     ),
+    "objective": (
+        "The loss has changed its kind: whether it is a standard `supervised` one, and whether the "
+        "model has `rivals` that train in turn with it."
+    ),
+    "short_batch": "The loss averaged over only a `share` of the usual number of terms.",
     "double_softmax": "Cross-entropy was given the output of a softmax.",
     "loss_broadcast": "An element-wise loss paired each of `size` outputs with every target.",
     "replicas_compared": (

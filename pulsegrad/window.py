@@ -180,7 +180,7 @@ class Step:
         row = int(np.searchsorted(table.steps, self.number))
         if row == len(table) or table.steps[row] != self.number:
             return {}
-        cells = zip(table.modules, table.values[row].tolist(), table.observed[row], strict=True)
+        cells = zip(table.modules, table.values[row].tolist(), table.observed[row].tolist(), strict=True)
         return {name: value for name, value, seen in cells if seen}
 
 
@@ -241,6 +241,19 @@ class Window:
 
     def __iter__(self) -> Iterator[Step]:
         return iter(self._as_steps)
+
+    @cached_property
+    def samples(self) -> tuple[Step, ...]:
+        """The sampled steps alone, which is much quicker than iterating over all."""
+        found = []
+        for number in self.steps[self.sampled].tolist():
+            values = {}
+            for stat, series in self.run_stats.items():
+                row = series.steps.searchsorted(number)
+                if row < len(series) and series.steps[row] == number:
+                    values[stat] = float(series.values[row])
+            found.append(Step(number, True, MappingProxyType(values), self))
+        return tuple(found)
 
     @cached_property
     def _as_steps(self) -> tuple[Step, ...]:

@@ -109,6 +109,10 @@ class Forward:
         self._in_pass[name] += 1
         if start is not None:
             self.timeline.add(start, pytorch.sequence_number(), name, info.parameters > 0)
+        if name == ROOT:
+            self.units.model_ran()
+        elif info.parameters:
+            self.units.layer_ran()
         if info.role in ("conv", "linear", "embedding", "recurrent", "attention"):
             self._channels_first = info.role == "conv"
         if (tensor := first_tensor(output)) is None:

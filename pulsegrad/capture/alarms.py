@@ -19,10 +19,11 @@ class Glance:
     """It reads only what is already on the host."""
 
     def __init__(self) -> None:
-        self._usual: dict[int, tuple[float, object]] = {}
+        self._usual: dict[int, tuple[float, int]] = {}
+        self._settings: dict[int, tuple[object, float]] = {}
 
-    def odd(self, key: int, readings: Sequence[Reading], modes: object) -> bool:
-        """Whether an optimizer's gradients have jumped, gone or stopped, or a mode has flipped."""
+    def odd(self, key: int, readings: Sequence[Reading]) -> bool:
+        """Whether an optimizer's gradients have jumped, or some have come or gone."""
         norm, present = 0.0, 0
         for reading in readings:
             for ids, values in reading.parts:
@@ -30,11 +31,18 @@ class Glance:
                 if type(values) is list:
                     norm = math.hypot(norm, *values)
                     present -= values.count(0.0)
-        usual, look = self._usual.get(key) or (norm, (present, modes))
+        usual, before = self._usual.get(key) or (norm, present)
         if not norm < math.inf:
             return True
-        self._usual[key] = 0.9 * usual + 0.1 * norm, (present, modes)
-        return norm > 10 * usual > 0 or look != (present, modes)
+        self._usual[key] = 0.9 * usual + 0.1 * norm, present
+        return norm > 10 * usual > 0 or present != before
+
+    def changed(self, key: int, modes: object, rate: object) -> bool:
+        """Whether a mode has flipped, or the learning rate has leapt."""
+        rate = rate if type(rate) is float else 0.0
+        before = self._settings.get(key) or (modes, rate)
+        self._settings[key] = modes, rate
+        return modes != before[0] or rate > 8 * before[1] > 0
 
 
 def record_origin(

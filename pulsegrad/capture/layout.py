@@ -6,6 +6,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import islice
 
 import torch
 from torch import nn
@@ -16,6 +17,7 @@ from pulsegrad.records import ROOT, ModelInfo, ModuleInfo
 _WRAPPER_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _FACTOR = re.compile(r"(?:^|\.)lora_?(?:embedding_)?(?:a|b|up|down)(?:\.|$)", re.IGNORECASE)
+_ADAPTER = re.compile(r"lora|lowrank|adapter", re.IGNORECASE)
 _ROLES = (
     ("batch_norm", "BatchNorm"),
     ("norm", "Norm"),
@@ -62,6 +64,14 @@ def _adapted_layer(name: str, parameter_names: Iterable[str]) -> str | None:
     return name if any(_FACTOR.search(key) for key in parameter_names) else None
 
 
+def _holder(name: str, adapters: set[str]) -> str | None:
+    """The hand-written adapter that a module is, or is a factor of."""
+    parent, _, own = name.rpartition(".")
+    if name in adapters:
+        return name
+    return parent if parent in adapters and not own.startswith(("base", "linear", "orig")) else None
+
+
 def _prefixed(roots: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
     """Several modules that one optimizer trains are told apart by their class names."""
     types = [type(root).__name__ for root in roots]
@@ -93,7 +103,10 @@ class Layout:
         """The ids of all the model's parameters, those left out included."""
         self._modules: dict[str, weakref.ref[nn.Module]] = {}
         infos = []
+        adapters: set[str] = set()
         for name, module in named_modules(roots[0]) if len(roots) == 1 else _prefixed(roots):
+            if _ADAPTER.search(type(module).__name__) and len([*islice(module.modules(), 9)]) < 9:
+                adapters.add(name)
             own = dict(module.named_parameters(recurse=False))
             self.ids.update(map(id, own.values()))
             if not wanted(name) or id(module) in self.names:
@@ -113,7 +126,7 @@ class Layout:
                     trainable=sum(p.numel() for p in trainable),
                     dtype=dtype,
                     role=_role(type(module)),
-                    adapter=_adapted_layer(name, own) if ready else None,
+                    adapter=(_adapted_layer(name, own) or _holder(name, adapters)) if ready else None,
                 )
             )
         joined = " + ".join(type(root).__name__ for root in roots)

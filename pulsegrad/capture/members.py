@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pulsegrad.capture.discovery import parameters_of
-from pulsegrad.capture.norms import scalar
+from pulsegrad.capture.norms import local, on_host, scalar
 from pulsegrad.capture.numbering import state_step
 from pulsegrad.capture.tray import Numbers, Tray
 from pulsegrad.window import Floats
@@ -27,7 +27,7 @@ class Member:
         self.ids: Set[int] = frozenset(map(id, parameters_of(optimizer)))
         self.counted: Set[int] | None = None
         """The parameters whose gradients this rank adds to the run's norms; None until it steps."""
-        self.met = self.started = self.replaces = False
+        self.met = self.started = self.replaces = self.stateful = False
         self.reach: Set[int] = frozenset()
         """The parameters that its latest loss is known to reach."""
         self.scheduler: Any = weakref.ref(scheduler) if scheduler else lambda: None
@@ -37,14 +37,18 @@ class Member:
         """Note the state that it starts from."""
         steps = state_step(optimizer)
         self._steps_before = float(any(optimizer.state.values())) if steps is None else steps
+        moments = [s["exp_avg_sq"] for s in optimizer.state.values() if "exp_avg_sq" in s]
+        if moments and all(on_host(m) and not local(m).any() for m in moments):
+            self._steps_before = 0.0  # The count was restored, and the moments were not.
 
     def after_first_update(self, optimizer: Optimizer, tray: Tray) -> None:
         """Record the ``optimizer_started`` event."""
         self.started = True
+        self.stateful = any(v is not None for s in optimizer.state.values() for v in s.values())
         group = optimizer.param_groups[0]
         data: dict[str, str | float] = {
             "type": self.type,
-            "stateful": any(v is not None for s in optimizer.state.values() for v in s.values()),
+            "stateful": self.stateful,
             "replaces": self.replaces,
         }
         betas = group.get("betas")

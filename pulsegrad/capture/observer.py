@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pulsegrad._private import pytorch
-from pulsegrad.capture import graph, origin, patches
+from pulsegrad.capture import graph, objective, origin, patches
 from pulsegrad.capture.adoption import Adoption, Host
 from pulsegrad.capture.clipping import Clip, Clips
 from pulsegrad.capture.hooks import ForwardHooks
@@ -142,6 +142,8 @@ class Observer:
         if not awake or any(track.count < _THOROUGH and len(track.members) != 1 for track in awake):
             models = None
         item = passes.begin(loss, roots, only, models if tracks or self.adoption.automatic else [])
+        if len(roots) == 1 and (supervised := objective.supervised_loss(roots[0])) is not None:
+            item.terms = objective.terms(supervised)
         if type(loss) is float:
             self._search(item, roots, math.isfinite(loss), awake)
         self._concerned = [
@@ -291,6 +293,7 @@ class Observer:
             claimed = passes.claim(track, ids, track.after, others)
             if not claimed and not track.count:
                 claimed = passes.claim_latest(track)
+            track.rivals |= track.count > 0 and any(other.after > track.after for other in tracks)
             track.after = passes.count
             track.read(optimizer, claimed, self._clips.waiting, scale, in_closure)
 

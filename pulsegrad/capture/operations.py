@@ -6,6 +6,7 @@ That is functional activations, the logits inside attention, and how the loss is
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pulsegrad._private import pytorch
-from pulsegrad.capture import graph
+from pulsegrad.capture import graph, objective
 from pulsegrad.capture.activations import Forward, first_tensor
 from pulsegrad.capture.layout import Layout
 from pulsegrad.capture.tray import Numbers, Tray
@@ -108,6 +109,10 @@ class Operations:
         """Look at one pass. Returns, for each parameter's id, the first node that uses it."""
         timeline, modules = self._forward.timeline, self._layout.info.by_name
         sites: Counter[str] = Counter()
+        self._forward.units.model_ran()
+        supervised = objective.supervised_loss(roots[0]) if len(roots) == 1 else None
+        if supervised is not None and (level := objective.chance(supervised)) is not None:
+            self._tray.defer(lambda numbers, v: numbers.scalar("loss_at_chance", v[0]), level)
         anchors: dict[int, int] = {}
         nodes = [(pytorch.node_number(n), n) for n in graph.walk(roots) if not graph.is_leaf(n)]
         for number, node in sorted(nodes, key=lambda pair: pair[0]):
@@ -120,7 +125,8 @@ class Operations:
                 # A module of its own has been seen by the hooks. Others go under their layer.
                 if inside and layer and modules[inside].role not in ("activation", "recurrent"):
                     sites[layer] += 1
-                    if sites[layer] <= 8 and (output := _saved(node, "result")) is not None:
+                    final = kind != "relu" and layer == timeline.layer_before(sys.maxsize)
+                    if sites[layer] <= 8 and not final and (output := _saved(node, "result")) is not None:
                         conv = modules[layer].role in ("conv", "batch_norm") or output.dim() == 4
                         self._forward.units.add((layer, sites[layer]), kind, output, conv)
             elif "Attention" in operation:
@@ -132,6 +138,7 @@ class Operations:
                     self._event("double_softmax", pytorch.node_number(source), {})
             elif operation in _POINTWISE_LOSSES and (data := _broadcast(node)):
                 self._tray.event("loss_broadcast", (), data)
+        self._forward.units.layer_ran()
         return anchors
 
     def _event(self, name: str, number: int, data: dict[str, str | float]) -> None:

@@ -24,7 +24,7 @@ _MOST_THOROUGH = 64
 class Pass:
     """One call of backward."""
 
-    __slots__ = ("loss", "number", "origin", "owner", "reach")
+    __slots__ = ("loss", "number", "origin", "owner", "reach", "terms")
 
     def __init__(self, number: int, loss: float | Tensor | None, reach: Set[int]) -> None:
         self.number = number
@@ -34,6 +34,8 @@ class Pass:
         """Ids of parameters that it reaches: all, or one for each model that it reaches."""
         self.owner: object | None = None
         self.origin: Origin | None = None
+        self.terms: int | None = None
+        """How many values the loss averages over; None unless it is a supervised one."""
 
 
 def loss_value(tensors: Sequence[Any], weights: Any) -> float | Tensor | None:

@@ -20,7 +20,7 @@ class Schedule:
         self._every, self._budget = every, budget
         self._next = FIRST[-1]
         self._extra: set[int] = set()
-        self._calm_until = 0
+        self._calm_until = self._pressing = 0
         self._pause = 16
         self._costs: list[float] = []
         self._last: tuple[int, float] | None = None
@@ -33,13 +33,14 @@ class Schedule:
             return count == 1 or count % self._every == 0 or count in self._extra
         return count >= self._next or count in self._extra or (count <= FIRST[-1] and count in FIRST)
 
-    def alarm(self, count: int) -> bool:
+    def alarm(self, count: int, pressing: bool = False) -> bool:
         """The pulse looks wrong at this step. Unless that is getting common, take a closer look."""
-        if count < self._calm_until:
+        self._pressing += pressing
+        if count < self._calm_until and not (pressing and self._pressing < 8 + count / 200):
             return False
         self._pause = 16 if count > self._calm_until + 4 * self._pause else min(2 * self._pause, _LONGEST)
         self._calm_until = count + self._pause
-        self._extra = {count + 1, count + 4, count + 10}
+        self._extra = {count + 1, count + 2, count + 4, count + 10, count + 25}
         return True
 
     def sampled(self, count: int, cost: float, now: float) -> None:

@@ -22,6 +22,7 @@ from pulsegrad.capture.layout import Layout
 from pulsegrad.capture.members import Member, read_rates
 from pulsegrad.capture.norms import Plans
 from pulsegrad.capture.numbering import Numbering
+from pulsegrad.capture.objective import Objective
 from pulsegrad.capture.passes import Pass
 from pulsegrad.capture.record import Reading, Record
 from pulsegrad.capture.sampler import Sample, Sampler
@@ -86,12 +87,14 @@ class Track:
         self.sample: Sample | None = None
         self.sharding = sharding.Sharding()
         self.compiled = self.shares_optimizer = self.slow = False
+        self.rivals = False
+        """Whether another model is trained in turn with this one, as in a GAN."""
         self.records = True
         self.dropped = 0
         self._roots = [weakref.ref(root) for root in roots]
         self._wanted: Callable[[str], bool] = selector(settings.include, settings.exclude)
         self._plans, self._hooks = plans, hooks
-        self._glance = alarms.Glance()
+        self._glance, self._objective = alarms.Glance(), Objective()
         self._queue: deque[Record] = deque()
         self._lock = threading.Lock()
         self._open: Record | None = None
@@ -224,6 +227,8 @@ class Track:
         record = self._record()
         record.layout, first = self.layout, not record.stepped
         record.stepped[key] = member.counted or frozenset()
+        if member.stateful and not optimizer.state:
+            member.started, member.replaces = False, True
         if not member.started:
             member.before_first_update(optimizer)
         if self.count == 1 and first and self.sharding.ranks > 1:
@@ -234,6 +239,10 @@ class Track:
             if item.origin:
                 place = item.origin, self.layout, self.sampler.map
                 alarms.record_origin(self._tray(record), *place, optimizer, previous)
+        if passes and first:
+            size = None if passes[0].terms is None else min(item.terms or 0 for item in passes)
+            for name, data in self._objective.events(size, self.rivals):
+                self._tray(record).event(name, (), data)
         read_rates(optimizer, record.values, len(self.members) == 1 or pytorch.graph_task() != -1)
         if scale:
             record.values["loss_scale"] = scale.value
@@ -243,8 +252,9 @@ class Track:
             record.readings += readings
             self._training = getattr(self._roots[0](), "training", True)
             witness = self._modal and getattr(self.layout.module(self._modal[-1]), "training", None)
-            if self._glance.odd(key, readings, (self._training, witness)) and self.records:
-                self._alarmed = self.schedule.alarm(self.count)
+            changed = self._glance.changed(key, (self._training, witness), record.values.get("lr"))
+            if (self._glance.odd(key, readings) or changed) and self.records:
+                self._alarmed = self.schedule.alarm(self.count, pressing=changed)
                 if self._alarmed and first and not (self._finishing or in_closure):
                     self._finishing = self.sampler.begin(self.layout, record.number, hooks=False)
                     self.sampler.before_update(self._finishing, optimizer)

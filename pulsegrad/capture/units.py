@@ -61,6 +61,7 @@ class Units:
         self._peaks: list[Tensor] = []
         self._squashed: list[tuple[str, str, int]] = []
         self._elements: list[Tensor] = []
+        self._hidden = 0
 
     def add(self, site: tuple[str, int], kind: str, output: Tensor, channels_first: bool) -> None:
         """Reduce one output."""
@@ -82,6 +83,14 @@ class Units:
         # Positions within an example are far from independent, so each counts for little.
         positions = output.numel() // len(peaks) // len(output)
         self._sites.append((site, len(peaks), len(output) * min(positions, 8), floor))
+
+    def layer_ran(self) -> None:
+        """The squashing functions so far feed a layer."""
+        self._hidden = len(self._squashed)
+
+    def model_ran(self) -> None:
+        """Those after the last layer are outputs, which saturate whenever the model is sure."""
+        del self._squashed[self._hidden :], self._elements[self._hidden :]
 
     def finish(self, tray: Tray) -> None:
         """Leave the counting to the worker."""

@@ -34,6 +34,8 @@ class _Segments:
         self._module = np.array([place[name] for name in owners], dtype=np.intp)
         self._starts = np.cumsum([0, *lengths[:-1]])
         self._stands_for = np.array(sizes) / np.array(lengths)
+        self.main = np.repeat(np.diff(self._module, prepend=-1) != 0, lengths)
+        """The elements of each module's first parameter, which is its weight."""
         self.size = np.bincount(self._module, sizes)
 
     def sum(self, values: Any) -> Floats:
@@ -178,8 +180,9 @@ def _update_stats(
     segments.ratio(numbers, "update_rms", moved, segments.size, root=True)
     if weight.sum():
         numbers.scalar("update_ratio", np.sqrt(moved.sum() / weight.sum()))
-    lost = segments.sum((after == before) & (grads != 0))
-    segments.ratio(numbers, "update_lost_frac", lost, segments.sum(grads != 0))
+    # A bias near zero moves even when the gain beside it, near one, cannot.
+    pushed = (grads != 0) & segments.main
+    segments.ratio(numbers, "update_lost_frac", segments.sum(pushed & (after == before)), segments.sum(pushed))
 
 
 def _adam_stats(

@@ -92,6 +92,7 @@ class CastCanary:
 
     def __init__(self) -> None:
         self._weight: Tensor | None = None
+        self._looks = 0
 
     def look(self, tray: Tray, device: torch.device) -> None:
         """At the boundary of a sampled step."""
@@ -103,11 +104,17 @@ class CastCanary:
             return
         if self._weight is None:
             self._weight = torch.ones(1, 1, dtype=torch.float32, device=device, requires_grad=True)
-        weight = self._weight.mul_(-1)
+        self._looks += 1
+        weight = self._weight.fill_(self._looks % 251)  # Exact in every half-precision format.
         with torch.enable_grad():
             served = torch.mm(torch.ones_like(weight), weight)
         stale = (served.detach() != weight).float().reshape(())
-        tray.defer(lambda numbers, flag: numbers.scalar("autocast_stale", flag[0]), stale)
+
+        def work(numbers: Numbers, flag: Floats) -> None:
+            if flag[0]:  # The first look inside a region proves nothing.
+                numbers.scalar("autocast_stale", 1)
+
+        tray.defer(work, stale)
 
 
 def mode_dependent(layout: Layout) -> list[str]:

@@ -77,6 +77,9 @@ class Ledger:
             return False
         explains = self._kinds[cause.kind].explains
         if symptom.kind in explains:
+            mutual = symptom.kind in self._kinds and cause.kind in self._kinds[symptom.kind].explains
+            if mutual and cause.step > symptom.step:
+                return False
             return cause.step <= symptom.last_step + SLACK or not symptom.resolved
         return "*" in explains and cause.step <= symptom.step
 

@@ -1,0 +1,256 @@
+"""What the layers put out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pulsegrad.detectors.tools import LAYERS, Sampled, others
+from pulsegrad.records import Kind, ModelInfo
+from pulsegrad.text import number
+from pulsegrad.window import Step
+
+_STARVED = ("dead_module", "dead_adapter", "grad_vanishing", "loss_plateau", "activation_collapse")
+_BLOWN = ("grad_explosion", "loss_spike", "loss_divergence", "loss_plateau", "clipping")
+
+
+def _with_feeder(names: list[str], model: ModelInfo) -> tuple[list[str], str]:
+    """The modules, with the layer before the first if that is a bare activation; and its name."""
+    order = [info.name for info in model.modules]
+    if names[0] in order and not model.by_name[names[0]].parameters:
+        before = [info for info in model.modules[: order.index(names[0])] if info.parameters]
+        if before:
+            return [names[0], before[-1].name, *names[1:]], f"`{names[0]}`, after `{before[-1].name}`"
+    return names, f"the activation after `{names[0]}`"
+
+
+@dataclass
+class DeadUnits(Sampled):
+    """Per unit, over many examples."""
+
+    fraction: float = 0.8
+    samples, steps = 2, 2
+    needs = ("dead_frac", "dead_examples")
+    kinds = (
+        Kind(
+            "dead_units",
+            "Most of a layer's rectified units fire for no example, so they cannot learn.",
+            signal="Over `fraction` of the units are silent for 256 examples or more (64, if all are); "
+            "or half of all units have died within 50 steps.",
+            look_alikes="Sparse activations, in which each unit fires for some example.",
+            remedy="Lower the learning rate, check this layer's bias and inputs, or use a leaky or smooth rectifier.",
+            symptoms=("dead dying ReLU neurons", "all zero outputs activations", "predicts one class"),
+            explains=(*_STARVED, "adam_epsilon"),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._before: dict[str, tuple[int, float]] = {}
+        self._sudden: dict[str, float] = {}
+
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+        examples, verdicts = step.modules("dead_examples"), {}
+        for name, share in step.modules("dead_frac").items():
+            if examples.get(name, math.inf) >= (64 if share == 1 else 256):
+                when, then = self._before.get(name, (step.number, share))
+                if share - then >= 0.5 and step.number - when <= 50:
+                    self._sudden[name] = then + 0.4
+                self._before[name] = step.number, share
+                verdicts[name] = share >= min(self.fraction, self._sudden.get(name, 1.0))
+        return verdicts
+
+    def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
+        share, examples = step.modules("dead_frac")[names[0]], step.modules("dead_examples").get(names[0], 0)
+        modules, place = _with_feeder(names, model)
+        return {
+            "modules": modules,
+            "severity": "critical" if share == 1 else "warning",
+            "message": f"{share:.0%} of the units fired for none of the last {examples:,.0f} examples in "
+            f"{place}{others(names)}.",
+            "evidence": {"dead_frac": share, "examples": examples},
+            "stat": "dead_frac",
+        }
+
+
+@dataclass
+class Saturation(Sampled):
+    """Hidden tanh and sigmoid units."""
+
+    fraction: float = 0.7
+    needs = ("saturated_frac",)
+    kinds = (
+        Kind(
+            "saturation",
+            "Most hidden tanh or sigmoid units sit where their slope is nearly zero.",
+            signal="Over `fraction` of the outputs have under 1% of the peak slope, in 3 samples over 10 steps.",
+            look_alikes="A model's own output saturates when it is sure, and is left out. Gates inside "
+            "nn.LSTM and nn.GRU are not observed.",
+            remedy="Normalise the inputs, or initialise the layer before it with smaller weights.",
+            symptoms=("tanh sigmoid saturated", "outputs stuck at one", "unnormalised inputs"),
+            explains=_STARVED,
+        ),
+    )
+
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+        return {name: share > self.fraction for name, share in step.modules("saturated_frac").items()}
+
+    def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
+        share = step.modules("saturated_frac")[names[0]]
+        modules, place = _with_feeder(names, model)
+        return {
+            "modules": modules,
+            "message": f"{share:.0%} of the outputs are saturated in {place}{others(names)}.",
+            "evidence": {"saturated_frac": share},
+            "stat": "saturated_frac",
+        }
+
+
+@dataclass
+class ActivationCollapse(Sampled):
+    """Outputs that no longer depend on the input."""
+
+    spread: float = 0.005
+    steps = 25
+    needs = ("act_spread",)
+    kinds = (
+        Kind(
+            "activation_collapse",
+            "The model gives nearly the same output for every example.",
+            signal="The last layer's variation between examples is under `spread` of its size and a "
+            "twentieth of its own peak, for 25 steps; or under a fiftieth of `spread` at any time.",
+            look_alikes="Layers that are constant by design, such as position embeddings.",
+            remedy="Check that the inputs differ, and that the loss has no constant solution, as "
+            "when a stop-gradient or the negatives are missing.",
+            symptoms=("same prediction for every input", "representation mode collapse", "constant output"),
+            explains=("loss_plateau", "grad_vanishing"),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._peak: dict[str, float] = {}
+
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+        spreads, sizes, verdicts = step.modules("act_spread"), step.modules("act_max"), {}
+        for info in model.modules:
+            if info.role in LAYERS and not info.adapter and sizes.get(info.name, 1) and info.name in spreads:
+                spread = spreads[info.name]
+                peak = self._peak[info.name] = max(self._peak.get(info.name, 0.0), spread)
+                verdicts[info.name] = spread < max(min(self.spread, peak / 20), self.spread / 50)
+        collapsed = bool(verdicts) and [*verdicts.values()][-1]
+        return verdicts if collapsed else dict.fromkeys(verdicts, False)
+
+    def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
+        spread = step.modules("act_spread")[names[0]]
+        return {
+            "message": f"From `{names[0]}` on, outputs vary between examples by only {number(spread)} of their size.",
+            "evidence": {"act_spread": spread, "peak": self._peak[names[0]]},
+            "stat": "act_spread",
+        }
+
+
+class _Early:
+    """The largest value of each module's first few samples."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, float] = {}
+        self._seen: dict[str, int] = {}
+
+    def growth(self, name: str, value: float) -> float:
+        self._seen[name] = self._seen.get(name, 0) + 1
+        if self._seen[name] <= 2 or not self.values[name]:
+            self.values[name] = max(self.values.get(name, 0.0), value)
+        return value / self.values[name] if self.values[name] else 1.0
+
+
+@dataclass
+class ActivationGrowth(Sampled):
+    """The largest output of each layer."""
+
+    factor: float = 50.0
+    headroom: float = 0.4
+    samples, steps = 2, 0
+    needs = ("act_max", "act_range_used")
+    kinds = (
+        Kind(
+            "activation_growth",
+            "A layer's outputs keep growing, or are close to the largest number of their dtype.",
+            signal="The largest output is `factor` times its first value and over 500; or it uses "
+            "`headroom` of the dtype's range; or outputs grow 10,000-fold with depth.",
+            look_alikes="Pretrained language models have huge but steady activations. A last layer "
+            "grows to reach large targets.",
+            remedy="Normalise or rescale this layer's output. In fp16, run it in bf16 or float32.",
+            symptoms=("activations explode grow", "fp16 overflow 65504", "huge hidden states outputs"),
+            explains=(*_BLOWN, "loss_scale_collapse", "saturation"),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._early = _Early()
+
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+        peaks, used, sizes = (step.modules(stat) for stat in ("act_max", "act_range_used", "act_std"))
+        names = [i.name for i in model.modules if i.parameters and math.isfinite(peaks.get(i.name, math.nan))]
+        first = max((sizes.get(name, 0.0) for name in names[:2]), default=0.0)
+        verdicts = {}
+        for name in names:
+            grown = self._early.growth(name, peaks[name]) > self.factor and peaks[name] > 500
+            deep = sizes.get(name, 0.0) > 1e4 * max(first, 0.1)
+            verdicts[name] = (grown and name != names[-1]) or deep or used.get(name, 0.0) > self.headroom
+        return verdicts
+
+    def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
+        peak, used = step.modules("act_max")[names[0]], step.modules("act_range_used").get(names[0], 0.0)
+        first = self._early.values[names[0]]
+        limit = f", which is {used:.0%} of the largest number that its dtype holds" if used > 0.01 else ""
+        start = f", up from {number(first)}" if peak > 2 * first else ""
+        return {
+            "message": f"Outputs reach {number(peak)} in `{names[0]}`{others(names)}{start}{limit}.",
+            "evidence": {"act_max": peak, "first": first, "range_used": used},
+            "stat": "act_max",
+        }
+
+
+@dataclass
+class AttentionLogitGrowth(Sampled):
+    """After Wortsman et al. 2023, arXiv:2309.14322: loss degrades near 1e3, and diverges by 1e4."""
+
+    limit: float = 1000.0
+    samples, steps = 2, 0
+    needs = ("attn_logit_max",)
+    kinds = (
+        Kind(
+            "attention_logit_growth",
+            "Attention logits are growing so large that the softmax collapses, or fp16 overflows.",
+            signal="The largest logit is over `limit` and twice its first value, or over a fifth of "
+            "`limit` and 20 times its first value. At 10 times `limit` it is critical in any case.",
+            look_alikes="Large but steady logits of a pretrained model. Checkpointed blocks are not observed.",
+            remedy="Normalise queries and keys (QK-norm), lower the learning rate, and check the 1/sqrt(d) scale.",
+            symptoms=("attention scores logits grow", "transformer diverges", "attention entropy collapse"),
+            explains=(*_BLOWN, "activation_growth", "weight_drift", "loss_scale_collapse"),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._early = _Early()
+
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+        verdicts = {}
+        for name, logit in step.modules("attn_logit_max").items():
+            if math.isfinite(logit):
+                growth, size = self._early.growth(name, logit), logit / self.limit
+                verdicts[name] = size > 10 or (size > 1 and growth > 2) or (size > 0.2 and growth > 20)
+        return verdicts
+
+    def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
+        logits = step.modules("attn_logit_max")
+        worst = max(names, key=logits.__getitem__)
+        return {
+            "module": worst,
+            "severity": "critical" if logits[worst] > 10 * self.limit else "warning",
+            "message": f"Attention logits reach {number(logits[worst])} in `{worst}`{others(names)}; "
+            f"they began at {number(self._early.values[worst])}.",
+            "evidence": {"attn_logit_max": logits[worst], "first": self._early.values[worst]},
+            "stat": "attn_logit_max",
+        }

@@ -1,0 +1,141 @@
+"""Gradients that leap, or climb without end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pulsegrad.detectors.tools import Changes, ended, events, pairs
+from pulsegrad.parts import Detector
+from pulsegrad.records import Finding, Kind
+from pulsegrad.text import number
+from pulsegrad.window import Table, Window
+
+_SETTLED = 20
+_CALM = 50
+
+
+def _row(table: Table, step: int) -> dict[str, float]:
+    """The latest row at or before a step."""
+    row = int(table.steps.searchsorted(step, "right")) - 1
+    if row < 0:
+        return {}
+    cells = zip(table.modules, table.values[row].tolist(), strict=True)
+    return {name: value for name, value in cells if value > 0}
+
+
+def _blame(now: dict[str, float], before: dict[str, float], ratio: float) -> list[str]:
+    """The modules that leapt, the likeliest origin first."""
+    names = [name for name in now if now[name] > math.sqrt(ratio) * before.get(name, 0.0)]
+    if not names:
+        return [max(now, key=now.__getitem__)] if now else []
+    # Backward carries a leap to every earlier layer. If later ones were spared, it began between.
+    upstream = 1 < len(names) < len(now) and names == list(now)[: len(names)]
+    origin = names[-1] if upstream else max(names, key=now.__getitem__)
+    return [origin, *(name for name in names if name != origin)]
+
+
+@dataclass
+class GradExplosion(Detector):
+    """It works on the logarithm of the norm, and keeps leaps out of its baseline."""
+
+    factor: float = 15.0
+    sigma: float = 6.0
+    needs = ("grad_norm",)
+    kinds = (
+        Kind(
+            "grad_explosion",
+            "The gradient norm, taken before clipping, is far above its own history.",
+            signal="One step at `factor` times the usual norm, `sigma` deviations above it in log "
+            "terms and 3 times the recent peak; or a climb to 1,000 times its lowest level.",
+            look_alikes="Tiny batches widen the deviation. Short batches and newly thawed layers are allowed for.",
+            remedy="Look at this step's batch and at the module named. If it recurs, lower the "
+            "learning rate or clip the gradients.",
+            symptoms=("gradients explode blow up", "huge grad norm spike", "unstable training"),
+            explains=(
+                *("loss_spike", "loss_divergence", "stale_second_moment", "clipping", "dead_units"),
+                *("weight_drift", "activation_growth", "update_ratio", "saturation", "dead_module"),
+            ),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._optimizer = Changes("optimizer_started")
+        self._before: dict[str, float] = {}
+        self._calm_step = -1
+        self._last: int | None = None
+        self._worst = 0.0
+        self._restart()
+
+    def _restart(self) -> None:
+        self._seen = 0
+        self._mean = self._variance = 0.0
+        self._peak = self._early = -math.inf
+        self._lowest = math.inf
+
+    def observe(self, window: Window) -> Iterator[Finding]:
+        self._optimizer.feed(window)
+        table = window.table("grad_norm")
+        short = {e.step: math.log(float(e.data["share"])) for e in events(window, "short_batch")}
+        for step, norm in pairs(window.series("grad_norm")):
+            if self._optimizer.passed(step) and not self._optimizer.get("replaces"):
+                self._restart()
+            if not 0 < norm < math.inf:
+                continue
+            level = math.log(norm) + short.get(step, 0.0)
+            if self._seen and self._leaps(level) and (finding := self._report(step, norm, table)):
+                if self._last is None or norm > 2 * self._worst or step % _CALM == 0:
+                    self._worst = max(self._worst, norm)
+                    yield finding
+                self._last = step
+                continue
+            if step not in short:
+                self._learn(level)
+                self._calm_step = step
+            if self._last is not None and step - self._last >= _CALM:
+                yield ended(self.name, self._last)
+                self._last = None
+        self._before = _row(table, self._calm_step) or self._before
+
+    def _leaps(self, level: float) -> bool:
+        if self._seen < _SETTLED:
+            return level > self._peak + math.log(self.factor * 7)
+        margin = max(math.log(self.factor), self.sigma * math.sqrt(self._variance))
+        if level > self._mean + margin and level > self._peak + math.log(3):
+            return True
+        if level > self._peak + math.log(self.factor * 2):
+            return True
+        return level > self._lowest + math.log(1000) and level > self._early + math.log(300)
+
+    def _learn(self, level: float) -> None:
+        self._seen += 1
+        weight = max(1 / self._seen, 0.02)
+        gap = level - self._mean
+        self._mean += weight * gap
+        self._variance = (1 - weight) * (self._variance + weight * gap * gap)
+        self._peak = max(level, self._peak - 0.0005)
+        if self._seen <= 50:
+            self._early = self._peak
+        else:
+            self._lowest = min(self._lowest, self._mean)
+
+    def _report(self, step: int, norm: float, table: Table) -> Finding | None:
+        now, before = _row(table, step), _row(table, self._calm_step) or self._before
+        if before and math.hypot(*(v for name, v in now.items() if name in before)) < 3 * math.exp(self._peak):
+            if now.keys() - before.keys():  # The leap is all in layers that have just been thawed.
+                self._restart()
+                return None
+        usual = math.exp(min(self._mean, self._early))
+        names = _blame(now, before, norm / math.exp(self._mean))
+        return Finding(
+            self.name,
+            "critical" if norm > 1e6 * usual else "warning",
+            step,
+            f"The gradient norm reached {number(norm)} at step {step:,}, {number(norm / usual)} times "
+            f"its usual {number(usual)}" + (f", led by `{names[0]}`." if names else "."),
+            module=names[0] if names else None,
+            modules=names,
+            evidence={"grad_norm": norm, "usual": usual},
+            stat="grad_norm",
+        )

@@ -1,0 +1,165 @@
+"""Gradients that fade away, or that clipping takes away."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+
+from pulsegrad.detectors.tools import Blocks, Sampled, ended, events, layers, pairs
+from pulsegrad.parts import Detector
+from pulsegrad.records import Finding, Kind, ModelInfo
+from pulsegrad.text import number
+from pulsegrad.window import Series, Step, Window
+
+
+@dataclass
+class GradVanishing(Sampled):
+    """With depth, from samples; with time, from every step."""
+
+    ratio: float = 1e-4
+    steps = 15
+    needs = ("grad_norm", "loss")
+    kinds = (
+        Kind(
+            "grad_vanishing",
+            "Gradients fade on their way to the early layers, or fade over time while the loss stays.",
+            signal="The first layers get under `ratio` of the last layers' gradient for 15 steps; or "
+            "the overall norm falls to `ratio` of its peak, beyond what the fall in loss explains.",
+            look_alikes="Convergence, zero-initialised gates, key biases and biases before batch norm.",
+            remedy="Add residual connections or normalisation, replace sigmoid or tanh, and check "
+            "the initialisation.",
+            symptoms=("gradients vanish tiny small", "early layers do not learn", "deep network stuck"),
+            explains=("loss_plateau", "update_ratio", "adam_epsilon", "activation_collapse", "dead_module"),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._norms, self._losses = Blocks(), Blocks()
+        self._levels: list[float] = []
+        self._peak, self._first_loss = 0.0, math.nan
+        self._since: int | None = None
+
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+        norms = step.modules("grad_norm")
+        names = [name for name in layers(model) if name in norms]
+        if len(names) < 3 or not norms[names[0]] + norms[names[1]] + norms[names[-2]] > 0:
+            return {}
+        floor = self.ratio * max(norms[name] for name in names[-2:])
+        # An exact zero straight after a healthy gradient is a cut, which is another matter.
+        fades = norms[names[0]] < floor and any(0 < norms[name] < floor for name in names)
+        fades = fades and (len(names) < 6 or norms[names[1]] < 30 * floor)
+        return {name: fades and norms[name] < floor for name in names}
+
+    def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
+        norms = step.modules("grad_norm")
+        last = max([name for name in layers(model) if name in norms][-2:], key=norms.__getitem__)
+        return {
+            "message": f"The gradient fades with depth: {number(norms[last])} at `{last}`, and only "
+            f"{number(norms[names[0]])} at `{names[0]}`.",
+            "evidence": {"first": norms[names[0]], "last": norms[last]},
+            "stat": "grad_norm",
+        }
+
+    def observe(self, window: Window) -> Iterator[Finding]:
+        found = [*super().observe(window), *self._with_time(window)]
+        return iter(sorted(found, key=lambda finding: finding.last_step))
+
+    def _with_time(self, window: Window) -> Iterator[Finding]:
+        norms, losses = window.series("grad_norm"), window.series("loss")
+        steps, own, other = np.intersect1d(norms.steps, losses.steps, True, True)
+        kept = np.isfinite(norms.values[own] + losses.values[other])
+        blocks = self._norms.feed(Series(steps[kept], norms.values[own][kept]))
+        beside = [*self._losses.feed(Series(steps[kept], losses.values[other][kept]))]
+        for (numbers, values), (_, loss) in zip(blocks, beside, strict=True):
+            level, mean = median(values), abs(median(loss))
+            self._first_loss = abs(fmean(loss)) if math.isnan(self._first_loss) else self._first_loss
+            left = min(1.0, mean / self._first_loss) if self._first_loss else 1.0
+            # On one fixed batch, gradients rightly vanish at a minimum of any height.
+            alive = max(loss) - min(loss) > 1e-3 * mean
+            faded = alive and 0 < level < self.ratio * self._peak * left and left > 1e-4
+            sudden = len(self._levels) == 2 and 0 < max(values) < self.ratio * self._levels[0] and alive
+            self._peak, self._levels = max(self._peak, level), [*self._levels[-1:], min(values)]
+            if faded or (sudden and left > 1e-4):
+                self._since = self._since or numbers[0]
+                yield Finding(
+                    self.name,
+                    "warning",
+                    self._since,
+                    f"The gradient norm has faded from {number(self._peak)} to {number(level)}, while "
+                    f"the loss is still {number(median(loss))}.",
+                    last_step=numbers[-1],
+                    advice="Look for saturated or dead units, weights that decay to zero, or a loss term that is scaled away.",
+                    evidence={"grad_norm": level, "peak": self._peak},
+                    stat="grad_norm",
+                )
+            elif self._since and level > 100 * self.ratio * self._peak:
+                self._since = None
+                yield ended(self.name, numbers[0])
+
+
+@dataclass
+class Clipping(Detector):
+    """Clipping that does more than catch outliers."""
+
+    coefficient: float = 1e-3
+    steps: int = 40
+    needs = ("clip_coef",)
+    kinds = (
+        Kind(
+            "clipping",
+            "Gradients are clipped before they are unscaled, or clipping crushes every step.",
+            signal="Exact for the order. Otherwise `steps` steps running with a coefficient under "
+            "`coefficient`, or under 0.05 when max_norm is itself under 0.05.",
+            look_alikes="Mild clipping of every step is common with Adam, and is left alone.",
+            remedy="Raise max_norm to about the usual gradient norm, so that only outliers are clipped.",
+            symptoms=("clip_grad_norm clipping too aggressive", "slow convergence with amp", "max_norm"),
+            explains=("loss_plateau", "update_ratio", "adam_epsilon", "grad_underflow", "updates_lost"),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._since = self._crushed = self._early = 0
+        self._open = False
+
+    def observe(self, window: Window) -> Iterator[Finding]:
+        early = {event.step for event in events(window, "clipped_before_unscale")}
+        limits = dict(pairs(window.series("clip_max_norm")))
+        for step, coefficient in pairs(window.series("clip_coef")):
+            limit = limits.get(step, 1.0)
+            if step in early:
+                self._early, self._open = self._early + 1, True
+                if self._early % 100 == 1:
+                    yield Finding(
+                        self.name,
+                        "warning",
+                        step,
+                        "Gradients are clipped while they still carry the loss scale, so unscaling "
+                        "leaves almost nothing of them.",
+                        advice="Call scaler.unscale_(optimizer) before clip_grad_norm_.",
+                        evidence={"clip_coef": coefficient} if coefficient > 0 else {},
+                        stat="clip_coef",
+                    )
+            elif coefficient < self.coefficient or max(coefficient, limit) < 0.05:
+                self._since, self._crushed = self._since or step, self._crushed + 1
+                if self._crushed % max(1, self.steps) == 0:
+                    self._open = True
+                    yield Finding(
+                        self.name,
+                        "warning",
+                        self._since,
+                        f"Clipping to {number(limit)} shrinks every step's gradient, lately to "
+                        f"{number(coefficient)} of its size.",
+                        last_step=step,
+                        evidence={"clip_coef": coefficient, "max_norm": limit},
+                        stat="clip_coef",
+                    )
+            elif coefficient == coefficient:
+                self._since = self._crushed = 0
+                if self._open and coefficient > 0.5:
+                    self._open = False
+                    yield ended(self.name, step)

@@ -1,0 +1,224 @@
+"""Numbers that are too small or too large for their format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pulsegrad.detectors.tools import Changes, Course, Sampled, ended, events, others, pairs
+from pulsegrad.parts import Detector
+from pulsegrad.records import Finding, Kind, ModelInfo
+from pulsegrad.text import number
+from pulsegrad.window import Step, Window
+
+_NOT_LEARNING = ("loss_plateau", "update_ratio", "grad_vanishing", "dead_module", "dead_adapter")
+
+
+def _share(values: Mapping[str, float], model: ModelInfo, above: float) -> float:
+    """Of the parameters with a value, the share in modules where it is above a level."""
+    sizes = {name: model.by_name[name].trainable if name in model.by_name else 1 for name in values}
+    return sum(sizes[name] for name, value in values.items() if value > above) / (sum(sizes.values()) or 1)
+
+
+@dataclass
+class GradUnderflow(Sampled):
+    """fp16 gradients at the bottom of their range."""
+
+    fraction: float = 0.5
+    needs = ("grad_underflow_frac",)
+    kinds = (
+        Kind(
+            "grad_underflow",
+            "fp16 gradients are so small that they lose their digits or become zero.",
+            signal="Over `fraction` of a module's gradient has at most 4 bits left, in modules "
+            "that hold a tenth of the parameters, in 3 samples.",
+            look_alikes="Gradients of a loss that is nearly zero are left alone.",
+            remedy="Use torch.amp.GradScaler, or bf16 in place of fp16.",
+            symptoms=("fp16 half precision gradients zero underflow", "mixed precision does not learn"),
+            explains=(*_NOT_LEARNING, "adam_epsilon", "updates_lost"),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._course = Course()
+
+    def observe(self, window: Window) -> Iterator[Finding]:
+        self._course.feed(window)
+        return super().observe(window)
+
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+        shares = step.modules("grad_underflow_frac")
+        if not shares or self._course.at(step.number).loss_left < 0.1:
+            return {}
+        # Under a large scale, a gradient of all zeros has some other cause.
+        if step.values.get("loss_scale", 1) > 64 and not any(self.fraction < v < 1 for v in shares.values()):
+            return dict.fromkeys(shares, False)
+        common = _share(shares, model, self.fraction) >= 0.1
+        return {name: common and share > self.fraction for name, share in shares.items()}
+
+    def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
+        shares, scale = step.modules("grad_underflow_frac"), step.values.get("loss_scale", 1)
+        worst = max(names, key=shares.__getitem__)
+        return {
+            "module": worst,
+            "message": f"{shares[worst]:.0%} of the fp16 gradient underflows in `{worst}`{others(names)}, "
+            f"at a loss scale of {number(scale)}.",
+            "evidence": {"underflow_frac": shares[worst], "loss_scale": scale},
+            "stat": "grad_underflow_frac",
+        }
+
+
+@dataclass
+class UpdatesLost(Sampled):
+    """Half-precision weights that their updates cannot move."""
+
+    fraction: float = 0.95
+    needs = ("update_lost_frac",)
+    kinds = (
+        Kind(
+            "updates_lost",
+            "Updates are smaller than the gap between bf16 or fp16 numbers, and round away.",
+            signal="Over `fraction` of a weight's elements that have a gradient stay as they were, "
+            "in 3 samples at the full learning rate.",
+            look_alikes="Warm-up, a decayed learning rate and a loss that is nearly zero are left alone.",
+            remedy="Keep these weights in float32 and use autocast, or an optimizer with stochastic rounding.",
+            symptoms=("bf16 bfloat16 weights do not change", "layer norm stays at 1.0", "rounding"),
+            explains=_NOT_LEARNING,
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._course = Course()
+
+    def observe(self, window: Window) -> Iterator[Finding]:
+        self._course.feed(window)
+        return super().observe(window)
+
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+        halves = {info.name for info in model.modules if info.dtype in ("bfloat16", "float16")}
+        if not halves or not (progress := self._course.at(step.number)).full_rate or progress.loss_left < 0.1:
+            return {}
+        shares = step.modules("update_lost_frac")
+        return {name: share > self.fraction for name, share in shares.items() if name in halves}
+
+    def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
+        shares = step.modules("update_lost_frac")
+        worst = max(names, key=shares.__getitem__)
+        return {
+            "module": worst,
+            "message": f"{shares[worst]:.0%} of the updates round away in {model.by_name[worst].dtype} "
+            f"in `{worst}`{others(names)}.",
+            "evidence": {"lost_frac": shares[worst], "lr": step.lr or 0.0},
+            "stat": "update_lost_frac",
+        }
+
+
+@dataclass
+class LossScaleCollapse(Detector):
+    """A loss scale that keeps halving."""
+
+    floor: float = 1.0
+    needs = ("loss_scale", "skipped")
+    kinds = (
+        Kind(
+            "loss_scale_collapse",
+            "Gradients overflow at any loss scale, so updates are skipped and the scale falls.",
+            signal="A step is skipped at a scale under `floor`.",
+            look_alikes="Early and occasional skips are how the scaler finds its range.",
+            remedy="Scaling cannot cure this. Mend the operation that makes the non-finite "
+            "gradient, or run it in float32 or bf16.",
+            symptoms=("GradScaler scale drops to zero", "skipping steps gradient overflow", "amp"),
+            explains=(*_NOT_LEARNING, "grad_underflow", "updates_lost", "adam_epsilon"),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._since: int | None = None
+        self._peak, self._skips, self._open = 0.0, 0, False
+
+    def observe(self, window: Window) -> Iterator[Finding]:
+        skipped = dict(pairs(window.series("skipped")))
+        culprits = {event.step: event.modules for event in events(window, "overflow")}
+        for step, scale in pairs(window.series("loss_scale")):
+            if scale >= self._peak or (not skipped.get(step) and scale > 256 * self.floor):
+                self._peak, self._since, self._skips = scale, None, 0
+            if not skipped.get(step):
+                if self._open and scale > 8 * self.floor:
+                    self._open = False
+                    yield ended(self.name, step)
+                continue
+            self._since, self._skips = self._since or step, self._skips + 1
+            if scale < self.floor and self._skips > 2 and (not self._open or self._skips % 50 == 0):
+                self._open = True
+                module = next(iter(culprits.get(step, ())), None)
+                yield Finding(
+                    self.name,
+                    "critical",
+                    self._since,
+                    f"The loss scale fell from {number(self._peak)} to {number(scale)} over "
+                    f"{self._skips} skipped steps"
+                    + (f"; gradients turn non-finite in or just after `{module}`." if module else "."),
+                    last_step=step,
+                    module=module,
+                    evidence={"loss_scale": scale, "skipped_steps": self._skips},
+                    stat="loss_scale",
+                )
+
+
+@dataclass
+class AdamEpsilon(Sampled):
+    """An eps that is too large for the gradients, or too small for the dtype."""
+
+    fraction: float = 0.8
+    steps = 25
+    needs = ("adam_eps_frac",)
+    kinds = (
+        Kind(
+            "adam_epsilon",
+            "Adam's eps outweighs the gradients and shrinks the updates, or is zero in fp16.",
+            signal="eps exceeds sqrt(v) for `fraction` of the elements, in modules with `fraction` "
+            "of the parameters, over 25 steps. Or weights are fp16 and eps is under 6e-8.",
+            look_alikes="Gradients of a loss that is nearly zero, and single biases, are left alone.",
+            remedy="Lower eps to far below the size of the gradients, or scale the loss up.",
+            symptoms=("adam eps epsilon", "updates shrink learning is slow with tiny gradients"),
+            explains=("loss_plateau", "update_ratio"),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._course, self._optimizer = Course(), Changes("optimizer_started")
+
+    def observe(self, window: Window) -> Iterator[Finding]:
+        self._course.feed(window)
+        self._optimizer.feed(window)
+        for event in events(window, "optimizer_started"):
+            halves = [info.name for info in window.model.modules if info.trainable and info.dtype == "float16"]
+            if halves and "beta2" in event.data and (eps := float(event.data.get("eps", 1))) < 6e-8:
+                yield Finding(
+                    self.name,
+                    "warning",
+                    event.step,
+                    f"eps is {number(eps)}, which is zero in the fp16 that these weights and their moments use.",
+                    modules=halves,
+                    advice="Keep float32 weights under autocast, or raise eps to 1e-4.",
+                    evidence={"eps": eps},
+                )
+        yield from super().observe(window)
+
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+        self._optimizer.passed(step.number)
+        shares = step.modules("adam_eps_frac")
+        if not shares or self._course.at(step.number).loss_left < 0.3:
+            return {}
+        return {"": _share(shares, model, self.fraction) > self.fraction}
+
+    def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
+        shares, eps = step.modules("adam_eps_frac"), self._optimizer.get("eps", 0.0)
+        share = _share(shares, model, self.fraction)
+        return {
+            "modules": [name for name, value in shares.items() if value > self.fraction],
+            "message": f"eps ({number(eps)}) is larger than the gradients of {share:.0%} of the parameters.",
+            "evidence": {"eps": eps, "share": share},
+            "stat": "adam_eps_frac",
+        }
