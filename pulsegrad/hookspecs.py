@@ -92,8 +92,10 @@ def pulsegrad_finding(run: Run, finding: Finding, change: Change, binding: objec
 
 
 @hookspec
-def pulsegrad_flush(run: Run, binding: object, urgent: bool) -> None:
+def pulsegrad_flush(run: Run, binding: object, urgent: bool) -> str | None:
     """Write out what is buffered. ``urgent`` means that someone waits, and nothing may be put off.
+
+    A sink that cannot deliver for now returns a sentence on why, which ``pug summary`` shows.
 
     Runs: after each burst of calls, about once a second when idle, and for ``Session.flush()``;
     the sink's thread; ranks that record a run.

@@ -80,6 +80,11 @@ class Feed:
         """Change the run's description. Sinks see it with the next thing that they get."""
         with self._lock:
             notes = tuple({**self._hub.notes, **self._notes}.values())
+            for lane in self._lanes:
+                if lane.on and (trouble := lane.trouble(self.run.id)):
+                    text = f"sink {lane.name} is behind: {trouble}"
+                    notes += (note := Note("failure", f"delivery to {lane.name}", text),)
+                    self._hub.say_once(note)
             self.run = replace(self.run, notes=notes, **changes)
 
     def announce(self, **changes: Any) -> None:
@@ -106,6 +111,8 @@ class Feed:
     def _open_lanes(self) -> tuple[Lane, ...]:
         if self.run.status is not Status.RUNNING:
             return ()
+        if not self._opened and not self._bindings:
+            self._bindings = self.bind(None)
         self._opened = True
         for lane in self._lanes:
             if lane not in self._started:
@@ -152,7 +159,11 @@ class Feed:
             return True
         self.report((), details=True)
         self.announce()
-        asked = [(lane, lane.request_flush()) for lane in (self._lanes if lanes is None else lanes)]
+        wanted = self._lanes if lanes is None else lanes
+        # The store goes first, since other sinks may read the run back from it.
+        for store in (lane for lane in self._lanes if wanted and lane.name == "sqlite"):
+            store.wait(store.request_flush(), min(deadline, time.monotonic() + 1.5))
+        asked = [(lane, lane.request_flush()) for lane in wanted]
         return all([lane.wait(done, deadline) for lane, done in asked])  # noqa: C419 (wait for each)
 
     def finish(self, status: Status, error: str | None, **changes: Any) -> None:

@@ -17,6 +17,7 @@ from pulsegrad.window import Window
 
 MOST_CELLS = 1_000_000
 _IDLE_SECONDS = 1.0
+_SLOW_SECONDS = 4.0
 _HUNG_SECONDS = 9.0
 """Nobody waits for a sink that has spent this long in one call."""
 
@@ -50,6 +51,7 @@ class Lane:
         self._keeps_all = keeps_all
         self._queue: deque[_Call] = deque()
         self._cells = 0
+        self._troubles: dict[str, str | None] = {}
         self._waiters: list[threading.Event] = []
         self._open: dict[str, _Call] = {}
         self._changed = threading.Condition()
@@ -108,14 +110,22 @@ class Lane:
             self._thread.start()
         self._changed.notify()
 
-    def _call(self, hook: str, *arguments: object) -> None:
+    def _call(self, hook: str, *arguments: object) -> object:
+        answer = None
         if hook in self._hooks and self.on:
             self._called = time.monotonic()
             try:
-                self._hooks[hook](*arguments)
+                answer = self._hooks[hook](*arguments)
             except BaseException as error:
                 self.switch_off(error)
             self._called = math.inf
+        return answer
+
+    def trouble(self, run_id: str) -> str | None:
+        """Why the sink is behind with a run, if it is."""
+        if time.monotonic() - self._called > _SLOW_SECONDS:
+            return "it is not answering"
+        return self._troubles.get(run_id)
 
     def switch_off(self, error: BaseException) -> None:
         """Name the sink, and call it no more."""
@@ -142,8 +152,10 @@ class Lane:
                 self._open[call.run.id] = _Call("", call.run, call.binding)
                 if call.hook == "pulsegrad_run_finished":
                     del self._open[call.run.id]
+                    self._troubles.pop(call.run.id, None)
             for call in self._open.values():
-                self._call("pulsegrad_flush", call.run, call.binding, bool(waiters))
+                answer = self._call("pulsegrad_flush", call.run, call.binding, bool(waiters))
+                self._troubles[call.run.id] = answer if isinstance(answer, str) else None
             self.cpu_seconds = time.thread_time()
             for waiter in waiters:
                 waiter.set()

@@ -204,6 +204,8 @@ class Runtime:
                     self.observer.lock.release()
         self.worker.drain(deadline - timeout / 2)
         self.hub.runner.drain(deadline - timeout / 4)
+        for recording in recordings if wait and not dying else ():
+            recording.feed.flush(deadline - timeout / 2)  # So that the run can say who is behind.
         newest = max((r.first_time for r in self._recordings), default=0.0)
         for recording in recordings:
             recording.leave_group(min(deadline, time.monotonic() + 1))

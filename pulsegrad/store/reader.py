@@ -113,8 +113,8 @@ class StoredRun:
             condition += " AND module = (SELECT id FROM modules WHERE name = ?)"
             return _table(db, stat, condition, [json.dumps(steps), module])
 
-    def window(self, first: int = _ALL[0], last: int = _ALL[1]) -> Window:
-        """All that is stored from step ``first`` to step ``last``."""
+    def window(self, first: int = _ALL[0], last: int = _ALL[1], *, tables: bool = True) -> Window:
+        """All that is stored from step ``first`` to step ``last``; per module only with ``tables``."""
         span, within = (first, last), "WHERE step BETWEEN ? AND ? ORDER BY step"
         with reading(self._folder) as db:
             steps = db.execute(f"SELECT step, time, sampled FROM steps {within}", span).fetchall()
@@ -128,6 +128,7 @@ class StoredRun:
                 module_stats={
                     stat: _table(db, stat, "step BETWEEN ? AND ?", list(span))
                     for (stat,) in db.execute("SELECT name FROM stats").fetchall()
+                    if tables
                 },
                 events=[Event(*row[:2], *map(json.loads, row[2:])) for row in events],
                 histograms=[

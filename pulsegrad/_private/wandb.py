@@ -1,0 +1,36 @@
+"""Every private name of the W&B client that we rely on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def before_finish(run: Any, callback: Callable[[], None]) -> bool:
+    """Have ``run.finish()`` call back while logging still works. False if this client cannot."""
+    try:
+        from wandb.sdk.wandb_run import TeardownHook, TeardownStage
+
+        run._teardown_hooks.append(TeardownHook(callback, TeardownStage.EARLY))
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def is_finished(run: Any) -> bool:
+    """Reading ``run.step`` after this would block for 30 seconds."""
+    return bool(getattr(run, "_is_finished", False))
+
+
+@contextmanager
+def unlisted(setup: Any, run_id: str) -> Iterator[None]:
+    """Keep a run that starts meanwhile from being handed to the user's next ``wandb.init()``."""
+    if (add := getattr(setup, "add_active_run", None)) is None:
+        yield
+        return
+    setup.add_active_run = lambda run: None if run.id == run_id else add(run)
+    try:
+        yield
+    finally:
+        del setup.add_active_run

@@ -1,7 +1,0 @@
-"""The mlflow sink."""
-
-from pulsegrad.parts import Sink
-
-
-class MlflowSink(Sink):
-    name = "mlflow"

@@ -1,7 +1,0 @@
-"""The tensorboard sink."""
-
-from pulsegrad.parts import Sink
-
-
-class TensorBoardSink(Sink):
-    name = "tensorboard"
