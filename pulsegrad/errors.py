@@ -1,4 +1,4 @@
-"""The only two exceptions that PulseGrad raises into a training script."""
+"""PulseGrad's exceptions. Only ``TrainingStopped`` is ever raised once training has begun."""
 
 from __future__ import annotations
 
@@ -10,6 +10,10 @@ if TYPE_CHECKING:
 
 class SettingsError(ValueError):
     """A bad setting, an unknown name or a missing package. The message names the fix."""
+
+
+class StoreError(LookupError):
+    """A run that does not exist or cannot be read. The message says what to do."""
 
 
 class TrainingStopped(RuntimeError):

@@ -1,0 +1,62 @@
+"""The ``pug`` command. Each subcommand imports what it needs when it runs, so ``--help`` is quick."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from pulsegrad import __version__
+from pulsegrad.cli import guide, inspect, manage, plugins, views
+from pulsegrad.errors import SettingsError, StoreError
+from pulsegrad.text import hint, plain
+
+__all__ = ["main"]
+
+
+class _Commands(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.commands and not args[0].startswith("-"):
+            offered = plugins.load().offered("commands")
+            self.commands = {str(item.name): item for item in offered.values()} | dict(self.commands)
+            if args[0] not in self.commands:
+                ctx.fail(f"No such command {args[0]!r}. {hint(args[0], self.commands)}")
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (SettingsError, StoreError) as error:
+            raise click.ClickException(plain(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="pulsegrad")
+def pug() -> None:
+    """Read the health of PyTorch training runs.
+
+    RUN is a name, an id or a unique prefix of one, and defaults to the latest run. Plugins may add
+    commands: `pug plugins` lists them.
+    """
+
+
+for _module in (views, inspect, manage, plugins, guide):
+    for _command in _module.COMMANDS:
+        pug.add_command(_command)
+
+
+def main() -> None:
+    """The entry point."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")
+    later: list[Callable[[], None]] = []
+    try:
+        pug(obj=later, prog_name="pug")
+    except SystemExit as leaving:
+        if leaving.code or not later:
+            raise
+    later[0]()  # A watched script runs outside click, which would swallow its Ctrl-C.

@@ -43,9 +43,11 @@ def sparkline(values: Floats, width: int, unicode: bool) -> str:
     return "".join(marks[level] if ok else "!" for level, ok in zip(levels, finite, strict=True))
 
 
-def clipped(text: str, width: int) -> str:
-    """At most this wide."""
-    return text if cell_len(text) <= width else set_cell_size(text, width - 3) + "..."
+def clipped(text: str, width: int, pad: bool = False) -> str:
+    """At most this wide; with ``pad``, exactly."""
+    if cell_len(text) > width:
+        return set_cell_size(text, width - 3) + "..."
+    return set_cell_size(text, width) if pad else text
 
 
 def wrapped(text: str, width: int, indent: int, most: int, label: str = "", style: str = "") -> list[Text]:

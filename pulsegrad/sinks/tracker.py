@@ -17,7 +17,7 @@ from pulsegrad.records import Finding, Run, Status
 from pulsegrad.report.verdict import Verdict, judge
 from pulsegrad.sinks.charts import Charts, Names, Row
 from pulsegrad.store import StoredRun, evidence, paths
-from pulsegrad.store.schema import StoreError
+from pulsegrad.errors import StoreError
 from pulsegrad.text import describe
 from pulsegrad.window import Window
 

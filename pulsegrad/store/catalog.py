@@ -12,7 +12,7 @@ from pulsegrad.settings import store_dir
 from pulsegrad.store import evidence, liveness, paths
 from pulsegrad.store.database import read_findings, read_run, reading
 from pulsegrad.store.reader import StoredRun
-from pulsegrad.store.schema import StoreError
+from pulsegrad.errors import StoreError
 from pulsegrad.text import hint
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from pulsegrad.codec import finding_from
 from pulsegrad.records import Finding, ModelInfo, ModuleInfo, Note, Run, Status
 from pulsegrad.store import schema
-from pulsegrad.store.schema import StoreError
+from pulsegrad.errors import StoreError
 
 _RUN_FIELDS = {item.name for item in fields(Run)}
 

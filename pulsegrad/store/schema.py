@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sqlite3
 
+from pulsegrad.errors import StoreError
+
 FILE = "run.sqlite"
 
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
@@ -37,10 +39,6 @@ FINDING_COLUMNS = (
 )
 NAN = "NaN"
 """SQLite would turn a NaN into NULL, so it is stored as this text. Infinities are kept as such."""
-
-
-class StoreError(LookupError):
-    """A run that does not exist or cannot be read. The message says what to do."""
 
 
 def version(connection: sqlite3.Connection) -> int:

@@ -1,0 +1,105 @@
+"""Commands that act: run, sync and rm."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import click
+
+from pulsegrad.cli.common import dir_option, open_run, run_argument
+from pulsegrad.text import count, describe, plain
+
+
+def _execute(script: str) -> None:
+    import runpy
+
+    runpy.run_path(script, run_name="__main__")
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("--name", help="The run's name.")
+@click.option("--sinks", help="Such as wandb,tensorboard or auto.")
+@click.option("--profile", is_flag=True, default=None, help="Keep a profiler trace in case it dies.")
+@dir_option
+@click.argument("script", type=click.Path(exists=True))
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@click.pass_obj
+def run_script(
+    later: list[Callable[[], None]],
+    name: str | None,
+    sinks: str | None,
+    profile: bool | None,
+    folder: str | None,
+    script: str,
+    args: tuple[str, ...],
+) -> None:
+    """Watch a script without editing it.
+
+    It keeps its arguments and its exit code. Under torchrun: torchrun -m pulsegrad run SCRIPT ARGS
+    """
+    from pulsegrad.session import init
+
+    sys.argv = [script, *args]
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    init(name=name, sinks=sinks, profile=profile or None, dir=folder)
+    later.append(partial(_execute, script))
+
+
+@click.command()
+@run_argument
+@dir_option
+@click.option("--to", required=True, type=click.Choice(["wandb", "mlflow", "tensorboard"], case_sensitive=False))
+@click.option("--set", "options", multiple=True, metavar="KEY=VALUE", help="A setting of the sink, such as log_dir=runs.")
+def sync(run: str | None, folder: str | None, to: str, options: tuple[str, ...]) -> None:
+    """Send a stored run to a tracker. Sending twice duplicates nothing."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from pulsegrad.plugins import Plugins
+    from pulsegrad.settings import load_settings
+
+    if malformed := [option for option in options if "=" not in option]:
+        raise click.UsageError(f"--set takes KEY=VALUE, not {malformed[0]!r}.")
+    stored = open_run(run, folder)
+    settings = load_settings(sinks={to: dict(option.split("=", 1) for option in options)})
+    sink = Plugins(settings).recipes("sinks", settings.sinks, [to])[0].make()
+    with Progress(console=Console(stderr=True)) as progress:
+        task = progress.add_task(f"Sending to {to}", total=stored.run.steps or 1)
+        try:
+            where = sink.sync(stored, partial(progress.advance, task))
+        except Exception as error:
+            raise click.ClickException(plain(f"Sending failed, and can be tried again: {describe(error)}")) from error
+        progress.update(task, completed=stored.run.steps or 1)
+    click.echo(plain(f"Sent {count(stored.run.steps, 'step')} and {count(len(stored.findings), 'finding')} to {where}"))
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@dir_option
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+def rm(runs: tuple[str, ...], folder: str | None, yes: bool) -> None:
+    """Delete runs from the store, after asking."""
+    from pulsegrad.settings import store_dir
+    from pulsegrad.store.catalog import find, remove
+
+    root = store_dir(folder)
+    entries = {entry.folder: entry for entry in (find(root, run) for run in runs)}.values()
+    for entry in entries:
+        if entry.run and entry.run.status == "running":
+            raise click.ClickException(f"Run {entry.id} is still running. Nothing was deleted.")
+        about = f"{entry.run.name}, {count(entry.run.steps, 'step')}" if entry.run else "damaged"
+        click.echo(plain(f"{entry.id} ({about})"))
+    if not yes:
+        click.confirm(f"Delete {count(len(entries), 'run')} for good?", abort=True)
+    for entry in entries:
+        try:
+            remove(root, entry)
+        except OSError as error:
+            raise click.ClickException(f"Cannot delete run {entry.id}: {error.strerror}.") from error
+    click.echo(f"Deleted {count(len(entries), 'run')}.")
+
+
+COMMANDS = (run_script, sync, rm)

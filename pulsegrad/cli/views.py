@@ -1,0 +1,190 @@
+"""Commands that show runs: ls, summary, findings, export and report."""
+
+from __future__ import annotations
+
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pulsegrad.cli.common import (
+    console,
+    dir_option,
+    json_option,
+    open_run,
+    print_json,
+    run_argument,
+)
+from pulsegrad.text import plain
+
+if TYPE_CHECKING:
+    from pulsegrad.records import Finding, Run
+    from pulsegrad.store import StoredRun
+
+
+@click.command()
+@dir_option
+@json_option
+def ls(folder: str | None, as_json: bool) -> None:
+    """List runs, newest first."""
+    from rich.text import Text
+
+    from pulsegrad.report.overview import run_json
+    from pulsegrad.report.terminal import STYLES, clipped
+    from pulsegrad.report.verdict import judge
+    from pulsegrad.settings import store_dir
+    from pulsegrad.store.catalog import list_runs
+
+    entries = list_runs(root := store_dir(folder))
+    runs = [(entry.run, judge(entry.run, entry.findings)) for entry in entries if entry.run]
+    damaged = [{"id": e.id, "dir": e.folder, "error": e.damage} for e in entries if e.damage]
+    if as_json:
+        print_json(runs=[run_json(r) | {"health": v.health, "verdict": v.line} for r, v in runs], damaged=damaged)
+        return
+    if not entries:
+        click.echo(f"No runs in {plain(root)} yet. Add pug.init() to a training script, and run it.")
+        return
+    groups: dict[str, list[Any]] = {}
+    for run, verdict in runs:
+        groups.setdefault(run.group or run.id, []).append((run, verdict))
+    out = console()
+    room = max(12, min(out.width - 56, max((len(run.name) + 7 for run, _ in runs), default=0)))
+    lines = [Text(f"{'ID':<9}{'NAME':<{room + 1}}{'STATUS':<12}{'STEPS':>8}  {'HEALTH':<10}STARTED", "bold")]
+    for members in groups.values():
+        for place, (run, verdict) in enumerate(sorted(members, key=lambda pair: pair[0].rank)):
+            name = f"  rank {run.rank}" if place else f"{run.name} rank {run.rank}" if run.group else run.name
+            started = time.strftime("%b %d %H:%M", time.localtime(run.started))
+            first = f"{run.id:<9}{clipped(plain(name), room, pad=True)} {run.status:<12}{run.steps:>8,}  "
+            lines.append(Text.assemble(first, (f"{verdict.health:<10}", STYLES[verdict.health]), started))
+    if out.is_terminal:
+        out.print(Text("\n").join(lines), soft_wrap=True)
+    else:
+        click.echo("\n".join(line.plain for line in lines))
+    for item in damaged:
+        click.echo(f"{item['id']:<9}damaged: {plain(item['error'])}")
+
+
+@click.command()
+@run_argument
+@dir_option
+@json_option
+@click.option("--follow", "-f", is_flag=True, help="Keep it up to date until the run ends.")
+def summary(run: str | None, folder: str | None, as_json: bool, follow: bool) -> None:
+    """Show a run's verdict, findings and vital signs on one screen."""
+    from rich.live import Live
+
+    from pulsegrad.report import terminal
+    from pulsegrad.report.overview import overview
+    from pulsegrad.store import StoredRun
+
+    if as_json and follow:
+        raise click.UsageError("--follow is for people, and --json for programs: choose one.")
+    view, out = overview(open_run(run, folder)), console()
+    if as_json:
+        print_json(**view.as_json())
+        return
+
+    def draw() -> Any:
+        return terminal.summary(view, min(out.width, 120), out.encoding.startswith("utf"))
+
+    if follow and view.run.status == "running":
+        assert view.run.dir is not None
+        where, shown = view.run.dir, None
+        with Live(console=out, auto_refresh=False, transient=True) as live:
+            while view.run.status == "running":
+                if out.is_terminal:
+                    live.update(draw(), refresh=True)
+                elif shown != (shown := (view.verdict.health, [f.id for f in view.verdict.ordered])):
+                    out.print(draw(), "")  # In a pipe, only when the findings change.
+                time.sleep(1)
+                view = overview(StoredRun(where))
+    out.print(draw())
+
+
+def show_findings(run: Run, found: list[Finding]) -> None:
+    """All of them, in full."""
+    from pulsegrad.report.terminal import STYLES, finding_lines, wrapped
+    from pulsegrad.report.verdict import judge
+
+    out, verdict = console(), judge(run, found)
+    width = min(out.width, 120)
+    out.print(*wrapped(verdict.line, width, 0, 3, style=STYLES[verdict.health]), sep="\n")
+    for finding in verdict.ordered:
+        out.print("", *finding_lines(finding, width, 20), sep="\n")
+
+
+@click.command()
+@run_argument
+@dir_option
+@json_option
+@click.option(
+    "--fail-on",
+    type=click.Choice(["info", "warning", "critical"], case_sensitive=False),
+    help="Exit with 1 if any finding, resolved or not, is at least this severe.",
+)
+def findings(run: str | None, folder: str | None, as_json: bool, fail_on: str | None) -> None:
+    """List all of a run's findings."""
+    from pulsegrad.records import Severity
+
+    stored = open_run(run, folder)
+    if as_json:
+        print_json(run=stored.run.id, findings=stored.findings)
+    else:
+        show_findings(stored.run, stored.findings)
+    if fail_on and any(f.severity.rank >= Severity(fail_on).rank for f in stored.findings):
+        sys.exit(1)
+
+
+def _inert(cell: str) -> str:
+    """So that a spreadsheet does not take a name for a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+
+
+def _write_csv(stored: StoredRun) -> None:
+    import csv
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["step", "module", "stat", "value"])
+    writer.writerows([r["step"], _inert(r["module"]), _inert(r["stat"]), r["value"]] for r in stored.rows())
+
+
+@click.command()
+@run_argument
+@dir_option
+@click.option("--format", "kind", type=click.Choice(["jsonl", "csv"], case_sensitive=False), default="jsonl")
+def export(run: str | None, folder: str | None, kind: str) -> None:
+    """Print every stored value as step, module, stat and value."""
+    from pulsegrad.codec import dumps
+
+    stored = open_run(run, folder)
+    if kind == "csv":
+        _write_csv(stored)
+    else:
+        sys.stdout.writelines(dumps(row) + "\n" for row in stored.rows())
+
+
+@click.command()
+@run_argument
+@dir_option
+@click.option("--output", "-o", type=click.Path(dir_okay=False, allow_dash=True), help="A file, or - for stdout.")
+def report(run: str | None, folder: str | None, output: str | None) -> None:
+    """Write a run as one HTML page that needs no network."""
+    from pulsegrad.report.html import render
+
+    stored = open_run(run, folder)
+    page = render(stored).encode("utf-8", "backslashreplace")
+    if output == "-":
+        sys.stdout.buffer.write(page)
+        return
+    path = Path(output or f"pulsegrad-{stored.run.id}.html").expanduser().absolute()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(page)
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {plain(path)}: {error.strerror}.") from error
+    click.echo(plain(path))
+
+
+COMMANDS = (ls, summary, findings, export, report)

@@ -1,0 +1,68 @@
+"""Runs detectors over a stored run."""
+
+from __future__ import annotations
+
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from pulsegrad.errors import StoreError
+from pulsegrad.pipeline.detect import Slot, detect
+from pulsegrad.plugins import Plugins
+from pulsegrad.records import Finding, Status
+from pulsegrad.settings import Settings
+from pulsegrad.store import StoredRun
+from pulsegrad.store.writer import RunWriter
+from pulsegrad.text import describe
+
+
+@dataclass
+class Replay:
+    """What came of it."""
+
+    findings: list[Finding] = field(default_factory=list)
+    missing: dict[str, list[str]] = field(default_factory=dict)
+    """For each detector, the statistics that it reads and the store lacks."""
+    failures: dict[str, str] = field(default_factory=dict)
+    kinds: set[str] = field(default_factory=set)
+    """Those that the detectors were able to look for."""
+
+
+def replay_run(stored: StoredRun, settings: Settings) -> Replay:
+    """Nothing in the store changes."""
+    plugins, result, slots = Plugins(settings), Replay(), []
+    result.failures = {plugin.name: plugin.error for plugin in plugins.all if plugin.error}
+    have = {*stored.run_stats(), *stored.module_stats()}
+    for recipe in plugins.recipes("detectors", settings.detectors):
+        recipe.check()
+        try:
+            slots.append(Slot(recipe.name, recipe.make(), recipe.mute))
+        except Exception as error:
+            result.failures[recipe.name] = describe(error)
+
+    def failed(slot: Slot, error: Exception) -> None:
+        result.failures[slot.name] = describe(error)
+
+    result.findings = detect(slots, stored.windows(), plugins.kinds(), failed)
+    for slot in slots:
+        if lacking := [stat for stat in slot.detector.needs if stat not in have]:
+            result.missing[slot.name] = lacking
+        if slot.on:
+            result.kinds |= {slot.name, *(kind.name for kind in slot.detector.kinds)}
+    return result
+
+
+def save_findings(stored: StoredRun, result: Replay) -> None:
+    """Replace the findings of the kinds that were looked for, and keep the others."""
+    if stored.run.status is Status.RUNNING:
+        raise StoreError(f"Run {stored.run.id} is still running, so its findings cannot be replaced.")
+    replaced = result.kinds | {finding.kind for finding in result.findings}
+    kept = [finding for finding in stored.findings if finding.kind not in replaced]
+    ids = {finding.id for finding in (*kept, *result.findings)}
+    kept = [f if f.caused_by in ids else Finding(**vars(f) | {"caused_by": None}) for f in kept]
+    assert stored.run.dir is not None
+    try:
+        with closing(RunWriter(stored.run.dir)) as writer:
+            writer.write(findings=[*kept, *result.findings], replace_findings=True)
+    except (sqlite3.Error, OSError) as error:
+        raise StoreError(f"Cannot write to run {stored.run.id}: {error}.") from error
