@@ -1,0 +1,1 @@
+"""Scores the detectors on real trainings. Each run's label comes from how it was built."""

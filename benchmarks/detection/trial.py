@@ -1,0 +1,100 @@
+"""Runs one case under ``pug.init()`` with default settings, and judges what was found."""
+
+import os
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+
+import pulsegrad as pug
+from benchmarks.detection import faulty, healthy, tasks  # noqa: F401 (they register the cases)
+from benchmarks.detection.case import CASES
+from pulsegrad import testing
+from pulsegrad.detectors import pulsegrad_detectors
+from pulsegrad.store.catalog import list_runs
+from pulsegrad.testing.runs import cut
+
+
+@dataclass
+class Result:
+    name: str
+    seed: int
+    passed: bool
+    headlines: int
+    findings: list[str] = field(default_factory=list)
+    delay: int | None = None
+    lead: int | None = None
+    """Steps by which the first warning came before the loss showed it, or before the run ended."""
+    loss_showed: bool = False
+    seconds: float = 0.0
+
+
+def record(name, seed, width):
+    """Train, and return the sink that saw it and every run's findings."""
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    tasks.SIZE["width"] = width
+    sink = testing.MemorySink()
+    with tempfile.TemporaryDirectory() as store, mock.patch.dict(os.environ, PULSEGRAD_DIR=store):
+        with warnings.catch_warnings(), pug.init(sinks=[sink], console=False, strict=True):
+            warnings.simplefilter("ignore")
+            CASES[name].run()
+        entries = list_runs(Path(store))
+        windows = [sink.window(key) for key in sink.runs] or [pug.load().window()]
+        return windows, [finding for entry in entries for finding in entry.findings]
+
+
+def _named(case, finding):
+    if finding.kind != case.kind or (finding.severity == "info") != (case.kind == "throughput_drop"):
+        return False
+    if case.module is None or finding.module is None:
+        return case.module == finding.module
+    return any(fnmatchcase(finding.module, glob) for glob in case.module.split("|"))
+
+
+def _first_seen(window, kinds):
+    """The step at which one of these detectors speaks, given one step at a time."""
+    detectors = [cls() for cls in pulsegrad_detectors() if cls.name in kinds]
+    with np.errstate(all="ignore"):
+        for piece in cut(window, 1):
+            if any(not f.resolved for detector in detectors for f in list(detector.observe(piece))):
+                return int(piece.steps[-1])
+    return None
+
+
+def _loss_shows(window):
+    """When the median of 20 steps is not finite, or a quarter above its best so far."""
+    loss = window.series("loss")
+    medians = np.median(np.lib.stride_tricks.sliding_window_view(loss.values, 20), axis=1)
+    worse = ~(medians <= np.fmin.accumulate(medians) + 0.25 * np.maximum(np.fmin.accumulate(medians), 0.1 * medians[0]))
+    return int(loss.steps[19:][worse][0]) if worse.any() else None
+
+
+def trial(name, seed, width):
+    case, began = CASES[name], time.monotonic()
+    windows, findings = record(name, seed, width)
+    serious = [finding for finding in findings if finding.severity != "info"]
+    result = Result(
+        name,
+        seed,
+        passed=any(_named(case, finding) for finding in findings) if case.kind else not serious,
+        headlines=sum(finding.caused_by is None for finding in serious),
+        findings=[
+            f"{f.severity} {f.kind} @{f.step} {f.module}" + (f" < {f.caused_by}" if f.caused_by else f": {f.message}")
+            for f in findings
+        ],
+        seconds=time.monotonic() - began,
+    )
+    if case.kind and result.passed:
+        seen = [step for window in windows if (step := _first_seen(window, {case.kind}))]
+        result.delay = min(seen) - case.onset if seen else None
+    if case.gradual and (warned := _first_seen(windows[0], {finding.kind for finding in serious})):
+        shown = _loss_shows(windows[0])
+        result.lead, result.loss_showed = (shown or int(windows[0].steps[-1])) - warned, shown is not None
+    return result
