@@ -73,6 +73,10 @@ class Probe(_Part):
         """After each training call of the module."""
         return None
 
+    def before_backward(self, site: Site) -> Numbers:
+        """Before each backward pass."""
+        return None
+
     def backward(self, site: Site) -> Numbers:
         """After each backward pass, so once per micro-batch."""
         return None

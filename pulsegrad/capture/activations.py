@@ -60,6 +60,10 @@ class Timeline:
                 return self._spans[place][2]
         return None
 
+    def ended_at(self, number: int) -> list[tuple[str, bool]]:
+        """The modules that ended just before a node, innermost first, and whether each made no node."""
+        return [(name, start == end) for start, end, name in self._spans if end == number]
+
     def layer_before(self, number: int) -> str | None:
         """The module with parameters that finished last before a node."""
         place = bisect_right(self._layers, number, key=lambda layer: layer[0])

@@ -17,6 +17,7 @@ from pulsegrad._private import pytorch
 from pulsegrad.capture import graph, objective
 from pulsegrad.capture.activations import Forward, first_tensor
 from pulsegrad.capture.layout import Layout
+from pulsegrad.capture.origin import Map
 from pulsegrad.capture.tray import Numbers, Tray
 from pulsegrad.capture.units import unit_kind
 from pulsegrad.window import Floats
@@ -105,8 +106,8 @@ class Operations:
         self._attention: list[str] = []
         self._logits: list[Tensor] = []
 
-    def read(self, roots: Sequence[graph.Node]) -> dict[int, int]:
-        """Look at one pass. Returns, for each parameter's id, the first node that uses it."""
+    def read(self, roots: Sequence[graph.Node]) -> Map:
+        """Look at one pass, and return its map."""
         timeline, modules = self._forward.timeline, self._layout.info.by_name
         sites: Counter[str] = Counter()
         self._forward.units.model_ran()
@@ -114,12 +115,13 @@ class Operations:
         if supervised is not None and (level := objective.chance(supervised)) is not None:
             self._tray.defer(lambda numbers, v: numbers.scalar("loss_at_chance", v[0]), level)
         anchors: dict[int, int] = {}
+        operations: dict[int, str] = {}
         nodes = [(pytorch.node_number(n), n) for n in graph.walk(roots) if not graph.is_leaf(n)]
         for number, node in sorted(nodes, key=lambda pair: pair[0]):
             for source, _ in node.next_functions:
                 if graph.is_leaf(source):
                     anchors.setdefault(id(source.variable), number)
-            operation = graph.operation(node)
+            operation = operations[number] = graph.operation(node)
             if kind := unit_kind(operation):
                 inside, layer = timeline.inside(number), timeline.layer_before(number)
                 # A module of its own has been seen by the hooks. Others go under their layer.
@@ -139,7 +141,7 @@ class Operations:
             elif operation in _POINTWISE_LOSSES and (data := _broadcast(node)):
                 self._tray.event("loss_broadcast", (), data)
         self._forward.units.layer_ran()
-        return anchors
+        return Map(timeline, anchors, operations)
 
     def _event(self, name: str, number: int, data: dict[str, str | float]) -> None:
         timeline = self._forward.timeline

@@ -45,6 +45,9 @@ class Map:
 
     timeline: Timeline
     anchors: Mapping[int, int]
+    """For each parameter's id, the number of the first node that uses it."""
+    operations: Mapping[int, str]
+    """By node number."""
 
 
 def is_bad(tensor: Tensor, minus_infinity: bool = True) -> bool:
@@ -148,7 +151,14 @@ def name(origin: Origin, layout: Layout, known: Map | None) -> tuple[str, list[s
     if origin.where != "forward":
         return origin.where, modules
     if known and origin.anchor in known.anchors:
-        inside = known.timeline.inside(known.anchors[origin.anchor or 0] + origin.offset)
+        number = known.anchors[origin.anchor or 0] + origin.offset
+        inside, types = known.timeline.inside(number), layout.info.by_name
+        # The operation may be new since the sample, or a hook's, which runs just after its module.
+        new = known.operations.get(number) != origin.operation and (inside or not origin.last)
+        if new or (inside in types and types[inside].type == "Sequential"):
+            ended = [(name, empty) for name, empty in known.timeline.ended_at(number) if name in types]
+            custom = [name for name, empty in ended if empty and not types[name].role]
+            inside = next(iter(custom + [name for name, _ in ended]), inside)
         if inside is None:
             return ("loss", []) if origin.last else ("forward", modules)
         if origin.last and any(word in origin.operation for word in _LOSSES):

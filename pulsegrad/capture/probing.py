@@ -18,7 +18,7 @@ from pulsegrad.parts import Probe, Site
 from pulsegrad.records import ROOT
 from pulsegrad.window import Floats
 
-_MOMENTS = ("forward", "backward", "gradients", "weights")
+_MOMENTS = ("forward", "before_backward", "backward", "gradients", "weights")
 _MOST_NAMES = 256
 
 

@@ -93,15 +93,16 @@ class Sampler:
     ) -> None:
         """``parameters`` are given when this is the step's first pass."""
         sample.passes += 1
+        with self._part(sample, "probes"):
+            self.probes.each("before_backward", sample.step)
         with self._part(sample, "wiring") as on:
             if on and parameters:
                 wiring.defer_carryover(sample.tray, self._plans, parameters)
         with self._part(sample, "operations") as on:
             if on and sample.operations and sample.forward and sample.graphs < _MOST_GRAPHS:
                 sample.graphs += 1
-                anchors = sample.operations.read(roots)
-                if sample.forward.calls:
-                    self.map = Map(sample.forward.timeline, anchors)
+                found = sample.operations.read(roots)
+                self.map = found if sample.forward.calls else self.map
 
     def after_backward(self, sample: Sample, grad_scale: Tensor | float) -> None:
         """One pass has run."""

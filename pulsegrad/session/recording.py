@@ -21,7 +21,7 @@ from pulsegrad.parts import Probe
 from pulsegrad.pipeline.feed import Feed
 from pulsegrad.pipeline.hub import Plan
 from pulsegrad.pipeline.lane import Lane
-from pulsegrad.records import Finding, Note, Run, Severity, Status
+from pulsegrad.records import Finding, Kind, Note, Run, Severity, Status
 from pulsegrad.report.verdict import brief
 from pulsegrad.session.logbook import Logbook
 from pulsegrad.text import count, describe
@@ -94,6 +94,11 @@ class Recording:
 
     def fail(self, subject: str, error: BaseException) -> None:
         self.feed.fail(subject, error)
+
+    def report(self, findings: Sequence[Finding], kinds: Sequence[Kind]) -> None:
+        """Take findings from outside the detectors. Any thread may call it."""
+        self.feed.update(artifacts=self.runtime.guard.attach())
+        self.feed.report(findings, kinds)
 
     def _begin(self) -> None:
         assert self.track is not None
@@ -182,7 +187,8 @@ class Recording:
             if feed.opened or everything:
                 up_to = None if everything and not waiting else feed.run.last_step
                 if logged := self.logbook.take(up_to, feed.run.model):
-                    feed.submit(logged, None)
+                    changes = {} if feed.opened else {"artifacts": self.runtime.guard.attach()}
+                    feed.submit(logged, None, **changes)
             if self._ranks and (events := self._ranks.comparisons(feed.run.model)):
                 feed.submit(Window(events=events, model=feed.run.model), None, **changes)
             if track and track.dropped:

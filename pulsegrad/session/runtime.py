@@ -90,6 +90,12 @@ class Runtime:
             self.observer.adoption.watch(model, optimizers, recording)
             return recording.session
 
+    def recording_of(self, model: nn.Module | None) -> Recording:
+        """The run of this model, or else the one that stepped last."""
+        key = None if model is None else id(next(named_modules(model))[1])
+        owners = (r for r in (self.latest, *self._recordings) if r.track and key in r.track.layout.names)
+        return next(owners, self.latest)
+
     def raise_errors(self) -> None:
         """In strict mode, raise the first of our own failures."""
         if self.hub.errors:
@@ -161,8 +167,7 @@ class Runtime:
 
     def report(self, finding: Finding) -> None:
         if self.records and not self.latest.closed:
-            self.latest.feed.update(artifacts=self.guard.attach())
-            self.latest.feed.report([finding], crash.KINDS)
+            self.latest.report([finding], crash.KINDS)
 
     def die(self, status: Status, error: str, timeout: float) -> None:
         self._end(self._recordings, (status, error), timeout=timeout, dying=True)

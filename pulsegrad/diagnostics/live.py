@@ -1,0 +1,143 @@
+"""The diagnostics' way into a live session, and how they keep out of training's way."""
+
+from __future__ import annotations
+
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pulsegrad.capture.layout import named_modules
+from pulsegrad.diagnostics.reports import Report
+from pulsegrad.guide.tools import KINDS
+from pulsegrad.records import Finding
+
+if TYPE_CHECKING:
+    from pulsegrad.session.recording import Recording
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+class _State(threading.local):
+    measuring = False
+
+
+state = _State()
+
+
+def recording(model: nn.Module | None = None) -> Recording | None:
+    """The live run of this model, or else the one that stepped last."""
+    api = sys.modules.get("pulsegrad.session.api")
+    runtime = api.current() if api else None
+    found: Recording | None = runtime.recording_of(model) if runtime else None
+    return found if found and found.records and not found.closed else None
+
+
+def publish(
+    report: Report,
+    model: nn.Module | None = None,
+    kind: str | None = None,
+    severity: str = "warning",
+    modules: Sequence[str] = (),
+    tables: Mapping[str, Mapping[str, float]] | None = None,
+) -> None:
+    """Send a report's numbers to the sinks, and open or resolve its finding."""
+    if (run := recording(model)) is None:
+        return
+    step = run.last_step if report.step is None else report.step
+    run.logbook.add(report.numbers(), step)
+    for stat, values in (tables or {}).items():
+        for name, value in values.items():
+            run.logbook.add({stat: value}, step, name)
+    if kind and (report.warnings or any(f.kind == kind and not f.resolved for f in run.feed.findings)):
+        finding = Finding(
+            kind,
+            severity,
+            step,
+            " ".join(report.warnings[:3]),
+            module=modules[0] if modules else None,
+            modules=tuple(modules),
+            evidence=report.numbers(),
+            resolved=report.ok,
+            stat=next(iter(report.numbers()), None),
+        )
+        run.report([finding], KINDS)
+
+
+@contextmanager
+def untouched(model: nn.Module) -> Iterator[nn.Module]:
+    """Yields the model without its wrappers. Buffers and random state end as they began."""
+    inner = next(named_modules(model))[1]
+    with ExitStack() as stack:
+        devices = {p.device.index for p in inner.parameters() if p.is_cuda}
+        stack.enter_context(torch.random.fork_rng(devices))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(setattr, state, "measuring", state.measuring)
+        state.measuring = True
+        api = sys.modules.get("pulsegrad.session.api")
+        if runtime := api and api.current():
+            stack.enter_context(runtime.observer.paused())
+        for module in inner.modules():
+            for name, buffer in [*module.named_buffers(recurse=False)]:
+                stack.callback(setattr, module, name, buffer)
+                setattr(module, name, buffer.detach().clone())
+        yield inner
+
+
+def leaves(batch: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The tensors of a nested batch, each with its path."""
+    if isinstance(batch, Tensor):
+        yield path, batch.detach()
+    elif isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
+        yield path, torch.tensor(batch.copy())
+    elif isinstance(batch, Mapping):
+        for key, item in batch.items():
+            yield from leaves(item, f"{path}.{key}" if path else str(key))
+    elif isinstance(batch, list | tuple):
+        for index, item in enumerate(batch):
+            yield from leaves(item, f"{path}[{index}]")
+
+
+def batch_size(batch: Any) -> int:
+    """The length of the first tensor."""
+    return next((len(tensor) for _, tensor in leaves(batch) if tensor.dim()), 0)
+
+
+def _rows(batch: Any, rows: slice, size: int) -> Any:
+    if isinstance(batch, Tensor):
+        return batch[rows] if batch.dim() and len(batch) == size else batch
+    if isinstance(batch, Mapping):
+        return {key: _rows(item, rows, size) for key, item in batch.items()}
+    return tuple(_rows(item, rows, size) for item in batch) if isinstance(batch, list | tuple) else batch
+
+
+def call(model: nn.Module, x: Any) -> Any:
+    """A dict gives keyword arguments, and a tuple positional ones."""
+    return model(**x) if isinstance(x, Mapping) else model(*x) if isinstance(x, list | tuple) else model(x)
+
+
+def split_gradients(
+    model: nn.Module, loss_fn: LossFunction, x: Any, y: Any, splits: int
+) -> Iterator[tuple[int, list[Tensor]]]:
+    """The size and the gradient of each part of a batch. ``.grad`` is never written."""
+    size = batch_size(x)
+    if not 2 <= splits <= size:
+        raise ValueError(f"A batch of {size} cannot be cut into {splits} parts: at least 2 are needed, none empty.")
+    if isinstance(y, Tensor) and y.dim() and len(y) != size:
+        raise ValueError(f"There are {size} inputs but {len(y)} targets.")
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    if not parameters:
+        raise ValueError("The model has no trainable parameters.")
+    for part in range(splits):
+        rows = slice(part * size // splits, (part + 1) * size // splits)
+        with torch.enable_grad():
+            loss = loss_fn(call(model, _rows(x, rows, size)), _rows(y, rows, size))
+            grads = torch.autograd.grad(loss.mean(), parameters, materialize_grads=True)
+        yield rows.stop - rows.start, [grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
