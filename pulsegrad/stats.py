@@ -44,7 +44,7 @@ MODULE_SAMPLE = {
     "act_std": "Standard deviation of the output.",
     "act_max": "Largest magnitude in the output.",
     "act_range_used": "`act_max` over the largest finite number of the output's dtype.",
-    "act_spread": "Variation of the output between examples, over its root mean square.",
+    "act_spread": "Variation of the output between examples, over its size; in direction alone if less.",
     "act_zero_frac": "Share of the output that is exactly zero.",
     "dead_frac": "Share of rectified units that fired for none of the last `dead_examples`.",
     "dead_examples": "How many examples (tokens, positions) `dead_frac` rests on.",

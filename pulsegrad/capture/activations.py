@@ -192,5 +192,8 @@ def _statistics(
         grid = elements[starts[alike, None] + np.arange(length)].reshape(len(alike), count, -1)
         power = (grid * grid).mean(axis=(1, 2))
         spread[alike] = np.where(power == 0, 0, np.sqrt(grid.var(axis=1).mean(axis=1) / power))
+        if grid.shape[2] >= 8:  # Outputs that differ only in length have collapsed too.
+            ways = grid / np.sqrt((grid * grid).mean(axis=2, keepdims=True))
+            spread[alike] = np.fmin(spread[alike], np.sqrt(ways.var(axis=1).mean(axis=1)))
     spread = largest(spread)
     numbers.column("act_spread", modules, spread, spread != -np.inf)

@@ -23,7 +23,7 @@ class Glance:
         self._settings: dict[int, tuple[object, float]] = {}
 
     def odd(self, key: int, readings: Sequence[Reading]) -> bool:
-        """Whether an optimizer's gradients have jumped, or some have come or gone."""
+        """Whether an optimizer's gradients have jumped or dropped, or some have come or gone."""
         norm, present = 0.0, 0
         for reading in readings:
             for ids, values in reading.parts:
@@ -35,7 +35,7 @@ class Glance:
         if not norm < math.inf:
             return True
         self._usual[key] = 0.9 * usual + 0.1 * norm, present
-        return norm > 10 * usual > 0 or present != before
+        return norm > 8 * usual > 0 or norm < usual / 30 or present != before
 
     def changed(self, key: int, modes: object, rate: object) -> bool:
         """Whether a mode has flipped, or the learning rate has leapt."""

@@ -36,7 +36,12 @@ class Sample:
         self.operations = Operations(layout, forward, self.tray) if forward else None
         self.passes = self.graphs = 0
         self.cost = 0.0
-        self.probed = False
+        self.probed = self.carried = False
+
+    @property
+    def suspicious(self) -> bool:
+        """Whether it shows something that more samples should confirm."""
+        return self.carried or bool(self.forward and self.forward.units.suspicious)
 
 
 class Sampler:
@@ -97,7 +102,7 @@ class Sampler:
             self.probes.each("before_backward", sample.step)
         with self._part(sample, "wiring") as on:
             if on and parameters:
-                wiring.defer_carryover(sample.tray, self._plans, parameters)
+                sample.carried = wiring.defer_carryover(sample.tray, self._plans, parameters)
         with self._part(sample, "operations") as on:
             if on and sample.operations and sample.forward and sample.graphs < _MOST_GRAPHS:
                 sample.graphs += 1

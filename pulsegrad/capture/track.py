@@ -324,6 +324,8 @@ class Track:
             self._tray(record).jobs += sample.tray.jobs
             record.sampled = True
             self.schedule.sampled(self.count, sample.cost, time.perf_counter())
+            if sample.suspicious:
+                self.schedule.alarm(self.count + 1)
         if self.sharding.ranks > 1 and census.due(self.count):
             census.defer(self._tray(record), self)
         now = time.perf_counter()

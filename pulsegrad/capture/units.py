@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from pulsegrad.capture.elements import pick
+from pulsegrad.capture.norms import on_host
 from pulsegrad.capture.tray import Numbers, Tray
 from pulsegrad.window import Floats
 
-ENOUGH = 1024
+ENOUGH = 128
 """A unit is dead when it has been silent for this many examples, or for all that were seen."""
 _MOST_ELEMENTS = 1 << 21
 _FLAT = 0.995
@@ -48,7 +49,7 @@ class Silence:
         silent, seen = np.where(fired, 0, silent + examples), seen + examples
         self._sites[site] = silent, seen
         # With all units silent, fewer examples say enough.
-        basis = min(seen, ENOUGH if silent.min() < 64 else int(silent.min()))
+        basis = min(seen, max(ENOUGH, examples) if silent.min() < 32 else int(silent.min()))
         return np.count_nonzero(silent >= basis) / len(silent), basis
 
 
@@ -62,6 +63,8 @@ class Units:
         self._squashed: list[tuple[str, str, int]] = []
         self._elements: list[Tensor] = []
         self._hidden = 0
+        self.suspicious = False
+        """Whether some layer was so silent that more examples are wanted."""
 
     def add(self, site: tuple[str, int], kind: str, output: Tensor, channels_first: bool) -> None:
         """Reduce one output."""
@@ -80,6 +83,8 @@ class Units:
             peaks = torch.maximum(peaks, -output.amin(others))
         floor = _FAINT if kind == "smooth" else 0.0
         self._peaks.append(peaks)
+        if kind == "relu" and on_host(peaks):
+            self.suspicious |= int(peaks.count_nonzero()) < 0.25 * len(peaks)
         # Positions within an example are far from independent, so each counts for little.
         positions = output.numel() // len(peaks) // len(output)
         self._sites.append((site, len(peaks), len(output) * min(positions, 8), floor))

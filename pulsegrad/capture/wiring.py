@@ -134,14 +134,15 @@ def defer_modes(tray: Tray, layout: Layout, names: list[str]) -> None:
     tray.defer(lambda numbers: numbers.column("eval_mode", names, flags))
 
 
-def defer_carryover(tray: Tray, plans: Plans, parameters: list[Tensor]) -> None:
-    """Record the gradients that are present before the step's first backward pass."""
+def defer_carryover(tray: Tray, plans: Plans, parameters: list[Tensor]) -> bool:
+    """Record the gradients present before the step's first backward pass. True if some are seen."""
     parts = plans.get(parameters).read([parameter.grad for parameter in parameters])
 
     def work(numbers: Numbers, *values: Floats) -> None:
         numbers.scalar("grad_carryover", np.sqrt(sum(float(v @ v) for v in values)))
 
     tray.defer(work, *(part.values for part in parts))
+    return any(isinstance(part.values, list) and any(part.values) for part in parts)
 
 
 def running_statistics(layout: Layout, names: list[str]) -> tuple[dict[int, str], list[Tensor]]:

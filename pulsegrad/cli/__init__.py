@@ -60,3 +60,9 @@ def main() -> None:
         if leaving.code or not later:
             raise
     later[0]()  # A watched script runs outside click, which would swallow its Ctrl-C.
+
+
+def mcp_main() -> None:
+    """``pulsegrad-mcp``, which is ``pug mcp``."""
+    sys.argv[1:1] = ["mcp"]
+    main()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pulsegrad.detectors.tools import LAYERS, Sampled, others
+from pulsegrad.detectors.tools import LAYERS, SURE, Sampled, others
 from pulsegrad.records import Kind, ModelInfo
 from pulsegrad.text import number
 from pulsegrad.window import Step
@@ -37,7 +37,7 @@ class DeadUnits(Sampled):
         Kind(
             "dead_units",
             "Most of a layer's rectified units fire for no example, so they cannot learn.",
-            signal="Over `fraction` of the units are silent for 256 examples or more (64, if all are); "
+            signal="Over `fraction` of the units are silent for 128 examples or more (32, if all are); "
             "or half of all units have died within 50 steps.",
             look_alikes="Sparse activations, in which each unit fires for some example.",
             remedy="Lower the learning rate, check this layer's bias and inputs, or use a leaky or smooth rectifier.",
@@ -53,7 +53,7 @@ class DeadUnits(Sampled):
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         examples, verdicts = step.modules("dead_examples"), {}
         for name, share in step.modules("dead_frac").items():
-            if examples.get(name, math.inf) >= (64 if share == 1 else 256):
+            if examples.get(name, math.inf) >= (32 if share == 1 else 128):
                 when, then = self._before.get(name, (step.number, share))
                 if share - then >= 0.5 and step.number - when <= 50:
                     self._sudden[name] = then + 0.4
@@ -79,12 +79,13 @@ class Saturation(Sampled):
     """Hidden tanh and sigmoid units."""
 
     fraction: float = 0.7
+    samples = 2
     needs = ("saturated_frac",)
     kinds = (
         Kind(
             "saturation",
             "Most hidden tanh or sigmoid units sit where their slope is nearly zero.",
-            signal="Over `fraction` of the outputs have under 1% of the peak slope, in 3 samples over 10 steps.",
+            signal="Over `fraction` of the outputs have under 1% of the peak slope, in 2 samples over 10 steps; or nine tenths do in one.",
             look_alikes="A model's own output saturates when it is sure, and is left out. Gates inside "
             "nn.LSTM and nn.GRU are not observed.",
             remedy="Normalise the inputs, or initialise the layer before it with smaller weights.",
@@ -93,8 +94,9 @@ class Saturation(Sampled):
         ),
     )
 
-    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
-        return {name: share > self.fraction for name, share in step.modules("saturated_frac").items()}
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, int]:
+        shares = step.modules("saturated_frac")
+        return {name: SURE if share > max(0.9, self.fraction) else share > self.fraction for name, share in shares.items()}
 
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
         share = step.modules("saturated_frac")[names[0]]
@@ -111,15 +113,15 @@ class Saturation(Sampled):
 class ActivationCollapse(Sampled):
     """Outputs that no longer depend on the input."""
 
-    spread: float = 0.005
-    steps = 25
+    spread: float = 0.02
+    samples, steps = 2, 25
     needs = ("act_spread",)
     kinds = (
         Kind(
             "activation_collapse",
             "The model gives nearly the same output for every example.",
             signal="The last layer's variation between examples is under `spread` of its size and a "
-            "twentieth of its own peak, for 25 steps; or under a fiftieth of `spread` at any time.",
+            "tenth of its own peak, or under 1/200 of `spread`, for 25 steps.",
             look_alikes="Layers that are constant by design, such as position embeddings.",
             remedy="Check that the inputs differ, and that the loss has no constant solution, as "
             "when a stop-gradient or the negatives are missing.",
@@ -137,7 +139,7 @@ class ActivationCollapse(Sampled):
             if info.role in LAYERS and not info.adapter and sizes.get(info.name, 1) and info.name in spreads:
                 spread = spreads[info.name]
                 peak = self._peak[info.name] = max(self._peak.get(info.name, 0.0), spread)
-                verdicts[info.name] = spread < max(min(self.spread, peak / 20), self.spread / 50)
+                verdicts[info.name] = spread < max(min(self.spread, peak / 10), self.spread / 200)
         collapsed = bool(verdicts) and [*verdicts.values()][-1]
         return verdicts if collapsed else dict.fromkeys(verdicts, False)
 
@@ -170,7 +172,7 @@ class ActivationGrowth(Sampled):
 
     factor: float = 50.0
     headroom: float = 0.4
-    samples, steps = 2, 0
+    samples, steps = 1, 0
     needs = ("act_max", "act_range_used")
     kinds = (
         Kind(
@@ -217,7 +219,7 @@ class AttentionLogitGrowth(Sampled):
     """After Wortsman et al. 2023, arXiv:2309.14322: loss degrades near 1e3, and diverges by 1e4."""
 
     limit: float = 1000.0
-    samples, steps = 2, 0
+    samples, steps = 1, 0
     needs = ("attn_logit_max",)
     kinds = (
         Kind(

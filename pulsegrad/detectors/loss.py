@@ -172,8 +172,8 @@ class LossPlateau(Detector):
             signal="After `steps` steps at a steady or falling learning rate, a supervised loss has "
             "no downward trend and is no better than chance, or than at first where chance is unknown.",
             look_alikes="Warm-up, convergence, fine-tuning that starts well above chance, GANs and policy gradients.",
-            remedy="Try to overfit one batch. Check that inputs and labels still belong together, "
-            "and try a learning rate 10 times higher or lower.",
+            remedy="Overfit a single batch first. Check that inputs and labels still belong together, "
+            "and vary the learning rate tenfold.",
             symptoms=("loss does not decrease", "flat stuck plateau", "model is not learning", "chance accuracy"),
         ),
     )
@@ -216,7 +216,7 @@ class LossPlateau(Detector):
                 self._means.clear()
             elif 30 * len(self._means) >= self.steps and not self._open:
                 earlier = fmean(list(self._means)[1:-3] or [self._first])
-                falling = earlier - level > max(0.01 * level, 3 * error)
+                falling = earlier - level > max((0.001 if level < bar else 0.01) * level, 3 * error)
                 if not falling and level > 0.97 * bar - error:
                     self._open = True
                     yield Finding(

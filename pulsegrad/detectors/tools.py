@@ -14,6 +14,8 @@ from pulsegrad.records import Finding, ModelInfo
 from pulsegrad.text import count
 from pulsegrad.window import Event, Series, Step, Window
 
+SURE = 2
+"""A verdict so plain that it needs no second sample."""
 LAYERS = ("linear", "conv", "recurrent")
 
 
@@ -142,7 +144,7 @@ class Streaks:
         self._good: dict[str, int] = {}
         self._confirmed: set[str] = set()
 
-    def update(self, step: int, verdicts: Mapping[str, bool]) -> tuple[dict[str, int], list[str]]:
+    def update(self, step: int, verdicts: Mapping[str, int]) -> tuple[dict[str, int], list[str]]:
         """Returns the modules that are confirmed bad now, with since when, and those that are over it."""
         confirmed, cleared = {}, []
         for name, bad in verdicts.items():
@@ -150,7 +152,7 @@ class Streaks:
                 since, seen = self._bad.get(name, (step, 0))
                 self._bad[name] = since, seen + 1
                 self._good.pop(name, None)
-                if seen + 1 >= self._samples and step - since >= self._steps:
+                if bad == SURE or (seen + 1 >= self._samples and step - since >= self._steps):
                     confirmed[name] = since
                     self._confirmed.add(name)
             elif name in self._confirmed:
@@ -171,7 +173,7 @@ class Sampled(Detector):
     steps = 10
     """A trouble must show in this many samples running, over this many steps."""
 
-    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, int]:
         """Whether each module is in trouble. Leave out those about which the step says nothing."""
         raise NotImplementedError
 

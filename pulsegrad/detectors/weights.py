@@ -104,7 +104,7 @@ class WeightDrift(Sampled):
     """Each module's weight norm, against where it began."""
 
     factor: float = 10.0
-    samples, steps = 2, 0
+    samples, steps = 1, 0
     needs = ("weight_norm",)
     kinds = (
         Kind(
@@ -164,7 +164,7 @@ class StaleSecondMoment(Sampled):
             "stale_second_moment",
             "Gradients have outgrown Adam's estimate of their size, so its steps are too large.",
             signal="sqrt(mean(g^2 / v)) above `rms`, or above half of what beta2 allows, in 3 "
-            "samples running, with updates at least twice the learning rate.",
+            "samples running, with updates larger than the learning rate.",
             look_alikes="One odd batch, and rare rows of an embedding.",
             remedy="Lower beta2 to 0.95, clip gradients, or warm the learning rate up again after a change of data.",
             symptoms=("loss spikes with Adam", "beta2 second moment", "sudden instability late in training"),
@@ -183,7 +183,7 @@ class StaleSecondMoment(Sampled):
         self._optimizer.passed(step.number)
         most = 1 / math.sqrt(max(1 - self._optimizer.get("beta2", 0.999), 1e-9))
         limit, moves = max(2.3, min(self.rms, most / 2)), step.modules("update_rms")
-        hasty = min(2.0, most / 15) * (step.lr or 0.0)
+        hasty = min(1.0, most / 15) * (step.lr or 0.0)
         return {
             name: value > limit and moves.get(name, math.inf) > hasty
             for name, value in step.modules("adam_rms").items()

@@ -73,9 +73,11 @@ class Ledger:
             return False
         if cause.severity is Severity.INFO and symptom.severity is not Severity.INFO:
             return False
-        if cause.resolved and max(symptom.step, symptom.last_step) > cause.last_step + SLACK:
-            return False
         explains = self._kinds[cause.kind].explains
+        # A known effect may outlast its cause: units stay dead after the step that killed them.
+        latest = symptom.step if symptom.kind in explains else symptom.last_step
+        if cause.resolved and latest > cause.last_step + SLACK:
+            return False
         if symptom.kind in explains:
             mutual = symptom.kind in self._kinds and cause.kind in self._kinds[symptom.kind].explains
             if mutual and cause.step > symptom.step:
@@ -90,7 +92,7 @@ class Ledger:
         def root(key: str) -> str:
             return root(parent[key]) if key in parent else key
 
-        for symptom in ordered:
+        for symptom in reversed(ordered):
             for cause in ordered:
                 if root(cause.id) != symptom.id and self._explains(cause, symptom):
                     parent[symptom.id] = cause.id

@@ -186,7 +186,7 @@ class Recording:
             waiting = bool(self._ranks and self._ranks.waiting)
             if feed.opened or everything:
                 up_to = None if everything and not waiting else feed.run.last_step
-                if logged := self.logbook.take(up_to, feed.run.model):
+                if (logged := self.logbook.take(up_to, feed.run.model)) is not None:
                     changes = {} if feed.opened else {"artifacts": self.runtime.guard.attach()}
                     feed.submit(logged, None, **changes)
             if self._ranks and (events := self._ranks.comparisons(feed.run.model)):

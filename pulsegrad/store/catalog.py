@@ -31,8 +31,9 @@ class Entry:
         return self.run.id if self.run else self.folder.name.rpartition("-")[2]
 
 
-def _folders(root: Path) -> list[Path]:
-    liveness.adopt_orphans(root)
+def _folders(root: Path, read_only: bool = False) -> list[Path]:
+    if not read_only:
+        liveness.adopt_orphans(root)
     try:
         with os.scandir(paths.runs_folder(root)) as found:
             names = [item.path for item in found if item.is_dir()]
@@ -52,14 +53,14 @@ def _entry(folder: Path) -> Entry:
     return Entry(folder, liveness.settle(run), tuple(findings))
 
 
-def list_runs(root: Path) -> list[Entry]:
+def list_runs(root: Path, read_only: bool = False) -> list[Entry]:
     """Newest first. A damaged run is an entry like the others."""
-    return [_entry(folder) for folder in _folders(root)]
+    return [_entry(folder) for folder in _folders(root, read_only)]
 
 
-def find(root: Path, wanted: str | None = None) -> Entry:
+def find(root: Path, wanted: str | None = None, read_only: bool = False) -> Entry:
     """The newest run of that name, or the run with that id or id prefix; the latest by default."""
-    folders = _folders(root)
+    folders = _folders(root, read_only)
     if not folders:
         raise StoreError(f"No runs in {root} yet. Add pug.init() to a training script, and run it.")
     entries = []

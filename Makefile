@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+# To choose a build: make demo TORCH="torch --index-url https://download.pytorch.org/whl/cpu"
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test lint test-old-clients generate
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+	$(BIN)/pug summary
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The tracker tests again, with the oldest clients that the extras allow.
+test-old-clients:
+	$(MAKE) VENV=$(VENV)-old $(VENV)-old/.demo
+	$(VENV)-old/bin/pip install -q "mlflow==2.22.*" "wandb==0.23.0" tensorboard pytest pytest-timeout
+	$(VENV)-old/bin/pytest tests/sinks/test_wandb.py tests/sinks/test_mlflow.py
+
+generate: $(VENV)/.dev
+	$(BIN)/python -m scripts.generate
+
+$(VENV)/.demo: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q "pip>=25.1"
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q -e . --group demo
+	touch $@
+
+# Two tests open pages in Chromium: the system's, or else one that Playwright fetches.
+$(VENV)/.dev: $(VENV)/.demo
+	$(BIN)/pip install -q -e ".[wandb,mlflow,tensorboard,hf,full,mcp]" --group dev \
+		-e plugins/pulsegrad-moe -e plugins/pulsegrad-webhook
+	command -v chromium || command -v chromium-browser || command -v google-chrome \
+		|| $(BIN)/playwright install chromium || echo "No Chromium: the page tests will be skipped."
+	touch $@

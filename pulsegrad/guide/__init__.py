@@ -1,0 +1,1 @@
+"""From a symptom to a tool. One catalogue feeds the commands, the MCP server and the docs."""
