@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pulsegrad.detectors.tools import Changes, ended, events, pairs
+from pulsegrad.detectors.tools import Changes, ended, events, is_fixed, pairs
 from pulsegrad.parts import Detector
 from pulsegrad.records import Finding, Kind
 from pulsegrad.text import number
@@ -48,7 +48,7 @@ class GradExplosion(Detector):
             "grad_explosion",
             "The gradient norm, taken before clipping, is far above its own history.",
             signal="One step at `factor` times the usual norm, `sigma` deviations above it in log "
-            "terms and 3 times the recent peak; or a climb to 1,000 times its lowest level.",
+            "terms and 3 times the recent peak; or a climb to 1,000 times its lowest level. Losses that are not supervised get 3 times the room.",
             look_alikes="Tiny batches widen the deviation. Short batches and newly thawed layers are allowed for.",
             remedy="Look at this step's batch and at the module named. If it recurs, lower the "
             "learning rate or clip the gradients.",
@@ -61,7 +61,7 @@ class GradExplosion(Detector):
     )
 
     def __post_init__(self) -> None:
-        self._optimizer = Changes("optimizer_started")
+        self._optimizer, self._objective = Changes("optimizer_started"), Changes("objective")
         self._before: dict[str, float] = {}
         self._calm_step = -1
         self._last: int | None = None
@@ -76,6 +76,7 @@ class GradExplosion(Detector):
 
     def observe(self, window: Window) -> Iterator[Finding]:
         self._optimizer.feed(window)
+        self._objective.feed(window)
         table = window.table("grad_norm")
         short = {e.step: math.log(float(e.data["share"])) for e in events(window, "short_batch")}
         for step, norm in pairs(window.series("grad_norm")):
@@ -84,7 +85,7 @@ class GradExplosion(Detector):
             if not 0 < norm < math.inf:
                 continue
             level = math.log(norm) + short.get(step, 0.0)
-            if self._seen and self._leaps(level) and (finding := self._report(step, norm, table)):
+            if self._seen and self._leaps(step, level) and (finding := self._report(step, norm, table)):
                 if self._last is None or norm > 2 * self._worst or step % _CALM == 0:
                     self._worst = max(self._worst, norm)
                     yield finding
@@ -98,7 +99,10 @@ class GradExplosion(Detector):
                 self._last = None
         self._before = _row(table, self._calm_step) or self._before
 
-    def _leaps(self, level: float) -> bool:
+    def _leaps(self, step: int, level: float) -> bool:
+        self._objective.passed(step)
+        if not is_fixed(self._objective):
+            level -= math.log(3)
         if self._seen < _SETTLED:
             return level > self._peak + math.log(self.factor * 7)
         margin = max(math.log(self.factor), self.sigma * math.sqrt(self._variance))

@@ -8,18 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from pulsegrad.detectors.tools import Blocks, Changes, ended, events, pairs
+from pulsegrad.detectors.tools import Blocks, Changes, ended, events, is_fixed, pairs
 from pulsegrad.parts import Detector
 from pulsegrad.records import Finding, Kind
 from pulsegrad.text import count, number
 from pulsegrad.window import Window
 
 _VALIDATION = ("val_loss", "eval_loss", "valid_loss", "validation_loss", "val/loss", "eval/loss")
-
-
-def _fixed(objective: Changes) -> bool:
-    """Whether a lower loss is simply better. Without word of its kind, it is taken to be."""
-    return bool(objective.get("supervised", True)) and not objective.get("rivals")
 
 
 def _deviation(values: list[float]) -> float:
@@ -89,7 +84,7 @@ class LossSpike(Detector):
 
     def _spikes(self, step: int, excess: float) -> bool:
         self._objective.passed(step)
-        excess /= 1 if _fixed(self._objective) else 2
+        excess /= 1 if is_fixed(self._objective) else 2
         floor = max(self.sigma * math.sqrt(self._variance), 3 * self._leap)
         return excess > floor and excess > 0.5 * max(abs(self._mean), self._top - self._mean, 1e-12)
 
@@ -130,7 +125,7 @@ class LossDivergence(Detector):
             if (self._optimizer.passed(steps[-1]) and not self._optimizer.get("replaces")) or self._first is None:
                 self._first, self._best, self._size = values[0], math.inf, max(map(abs, values[:3]))
             start = max(self._first, min(self._best, level) if self._best < math.inf else self._first)
-            if _fixed(self._objective) and start > 0:
+            if is_fixed(self._objective) and start > 0:
                 far = level > self.factor * start + 3 * self._noise
                 undone = self._best < 0.5 * self._first and level > 0.95 * self._first
                 undone |= level > 1.3 * start + 5 * self._noise and self._best < self._first
@@ -199,7 +194,7 @@ class LossPlateau(Detector):
             self._objective.passed(steps[-1])
             if not self._start:
                 self._start, self._first = steps[0], fmean(values)
-            self._done = self._start > 1 or not _fixed(self._objective) or len(self._means) == 399
+            self._done = self._start > 1 or not is_fixed(self._objective) or len(self._means) == 399
             rates = self._latest("lr", steps[-1], 2)
             self._means.append(fmean(values))
             chances = self._latest("loss_at_chance", steps[-1], 10)
@@ -217,7 +212,9 @@ class LossPlateau(Detector):
             elif 30 * len(self._means) >= self.steps and not self._open:
                 earlier = fmean(list(self._means)[1:-3] or [self._first])
                 falling = earlier - level > max((0.001 if level < bar else 0.01) * level, 3 * error)
-                if not falling and level > 0.97 * bar - error:
+                # A little under chance may be a slow start, or no more than the commonest class.
+                slack = 0.03 if 30 * len(self._means) >= 3 * self.steps else 0.004
+                if not falling and level > (1 - slack) * bar - error:
                     self._open = True
                     yield Finding(
                         self.name,

@@ -96,6 +96,11 @@ class Changes:
         return self.latest.data.get(key, default) if self.latest else default
 
 
+def is_fixed(objective: Changes) -> bool:
+    """Whether a lower loss is simply better. Without word of its kind, it is taken to be."""
+    return bool(objective.get("supervised", True)) and not objective.get("rivals")
+
+
 @dataclass(frozen=True)
 class Progress:
     """How training stands at one step."""

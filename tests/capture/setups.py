@@ -1,0 +1,459 @@
+"""Ordinary ways to train. Each tells ``truth`` its losses and gradients, and returns its models."""
+
+import copy
+import io
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils import checkpoint
+
+from tests.helpers import batch, loss_of, mlp
+
+STEPS = 14
+SETUPS = {}
+
+
+def setup(function):
+    SETUPS[function.__name__] = function
+    return function
+
+
+def add(name, function):
+    SETUPS[name] = function
+
+
+def plain(truth, model=None, optimizer=None, loss=loss_of, before_step=None, after_step=None, run=0):
+    model = model or mlp()
+    optimizer = (optimizer or torch.optim.AdamW)(model.parameters())
+    for step in range(STEPS):
+        (value := loss(model)).backward()
+        truth.add(value, model, run=run)
+        if before_step:
+            before_step(model)
+        optimizer.step()
+        optimizer.zero_grad()
+        if after_step:
+            after_step(model, optimizer, step)
+    return [model]
+
+
+def by(make, **options):
+    return lambda parameters: make(parameters, **options)
+
+
+# Loops
+
+add("plain", plain)
+add("clip_by_norm", lambda t: plain(t, before_step=lambda m: nn.utils.clip_grad_norm_(m.parameters(), 0.01)))
+add("clip_by_value", lambda t: plain(t, before_step=lambda m: nn.utils.clip_grad_value_(m.parameters(), 1e-3)))
+add("clip_one_layer", lambda t: plain(t, before_step=lambda m: nn.utils.clip_grad_norm_(m[0].parameters(), 0.01)))
+add("clip_each_layer", lambda t: plain(t, before_step=lambda m: [nn.utils.clip_grad_norm_(p, 0.01) for p in m.parameters()]))
+add("short_batches", lambda t: plain(t, loss=lambda m: loss_of(m, int(torch.randint(1, 17, ())))))
+
+
+@setup
+def accumulation(truth):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, nesterov=True, foreach=True)
+    for step in range(STEPS):
+        losses = [loss_of(model) / 4 for _ in range(2 if step == 5 else 4)]
+        for loss in losses:
+            loss.backward()
+        truth.add(sum(losses), model)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    return [model]
+
+
+@setup
+def autograd_backward(truth):
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(STEPS):
+        losses = [loss_of(model), loss_of(model)]
+        with torch.device("cpu"):
+            torch.autograd.backward(losses)
+        truth.add(sum(losses), model)
+        optimizer.step()
+        optimizer.zero_grad()
+    return [model]
+
+
+@setup
+def validation_and_saliency_between_steps(truth):
+    def look(model, optimizer, step):
+        model.eval()
+        with torch.inference_mode():
+            loss_of(model)
+        (100 * loss_of(model)).backward()
+        optimizer.zero_grad()
+        model.train()
+
+    return plain(truth, nn.Sequential(mlp(), nn.BatchNorm1d(3), nn.Dropout(0.1)), after_step=look)
+
+
+@setup
+def folds(truth):
+    return [plain(truth, run=fold)[0] for fold in range(3)]
+
+
+@setup
+def folds_that_reinitialise_one_model(truth):
+    model = mlp()
+    for fold in range(2):
+        model.apply(lambda layer: getattr(layer, "reset_parameters", lambda: None)())
+        plain(truth, model, run=fold)
+    return [model]
+
+
+# Precision
+
+
+def autocast(dtype):
+    def loss(model):
+        with torch.autocast("cpu", dtype):
+            return loss_of(model)
+
+    return loss
+
+
+def cast(dtype):
+    def loss(model):
+        x, y = batch()
+        return F.cross_entropy(model(x.to(dtype)), y)
+
+    return loss
+
+
+add("bf16_autocast", lambda t: plain(t, loss=autocast(torch.bfloat16)))
+add("fp16_autocast", lambda t: plain(t, loss=autocast(torch.float16)))
+add("pure_bf16", lambda t: plain(t, mlp().bfloat16(), by(torch.optim.AdamW, lr=0.02), cast(torch.bfloat16)))
+add("float64", lambda t: plain(t, mlp().double(), loss=cast(torch.float64)))
+
+
+def scaled(truth, fused, clip):
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**21, growth_interval=3)
+    for _ in range(STEPS):
+        losses = [autocast(torch.float16)(model) / 2 for _ in range(2)]
+        for loss in losses:
+            scaler.scale(loss).backward()
+        truth.add(sum(losses), model, scale=scaler.get_scale())
+        if clip:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return [model]
+
+
+for fused in (False, True):
+    for clip in (False, True):
+        add(f"scaler{'_fused' * fused}{'_clipped' * clip}", lambda t, f=fused, c=clip: scaled(t, f, c))
+
+# Optimizers
+
+
+def with_closure(truth, make):
+    model = mlp()
+    optimizer = make(model.parameters())
+    for _ in range(STEPS):
+        (x, y), calls = batch(64), []
+
+        def closure(x=x, y=y, calls=calls):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), y)).backward()
+            if not calls:
+                truth.add(loss, model)
+            calls.append(loss)
+            if make is torch.optim.AdamW:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            return loss
+
+        optimizer.step(closure=closure) if make is torch.optim.AdamW else optimizer.step(closure)
+    return [model]
+
+
+add("closure", lambda t: with_closure(t, torch.optim.AdamW))
+add("lbfgs", lambda t: with_closure(t, by(torch.optim.LBFGS, lr=0.05, max_iter=3)))
+
+
+class Sam(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.base = torch.optim.SGD(self.param_groups, 0.1)
+        self.param_groups = self.base.param_groups
+
+    @torch.no_grad()
+    def shift(self, sign):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.add_(self.state[parameter].setdefault("way", 0.05 * parameter.grad), alpha=sign)
+
+
+@setup
+def sam(truth):
+    model = mlp()
+    optimizer = Sam(model.parameters())
+    for _ in range(STEPS):
+        loss_of(model).backward()
+        optimizer.shift(1)
+        optimizer.zero_grad()
+        (loss := loss_of(model)).backward()
+        truth.add(loss, model)
+        optimizer.shift(-1)
+        optimizer.base.step()
+        optimizer.state.clear()
+        optimizer.zero_grad()
+    return [model]
+
+
+class Subclass(torch.optim.AdamW):
+    def step(self, closure=None):
+        torch.optim.AdamW([torch.zeros(1)])  # Once the parent has an instance, its step has hooks too.
+        return super().step(closure)
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        self.inner = torch.optim.AdamW(parameters)
+        super().__init__(self.inner.param_groups, self.inner.defaults)
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+add("subclass", lambda t: plain(t, optimizer=Subclass))
+add("wrapper", lambda t: plain(t, optimizer=Wrapper))
+add("tensor_learning_rate", lambda t: plain(t, optimizer=by(torch.optim.AdamW, lr=torch.tensor(1e-3))))
+add("adafactor", lambda t: plain(t, optimizer=torch.optim.Adafactor))
+
+
+def two_optimizers(truth, split, clip=False):
+    model = mlp()
+    optimizers = split(model)
+    for _ in range(STEPS):
+        (loss := loss_of(model)).backward()
+        truth.add(loss, model)
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
+    return [model]
+
+
+def muon_and_adam(model):
+    return [torch.optim.Muon([model[0].weight, model[2].weight]), torch.optim.AdamW([model[0].bias, model[2].bias])]
+
+
+add("muon_and_adam", lambda t: two_optimizers(t, muon_and_adam, clip=True))
+add("optimizer_per_layer", lambda t: two_optimizers(t, lambda m: [torch.optim.Adam(m[i].parameters()) for i in (0, 2)]))
+
+
+@setup
+def optimizer_in_backward(truth):
+    model, seen = mlp(), []
+    optimizers = {parameter: torch.optim.AdamW([parameter]) for parameter in model.parameters()}
+
+    def step(parameter):
+        seen.append(parameter.grad.clone())
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(step)
+    for _ in range(STEPS):
+        (loss := loss_of(model)).backward()
+        truth.add(loss, seen)
+        seen.clear()
+    return [model]
+
+
+@setup
+def group_added_mid_run(truth):
+    model = mlp()
+    model[0].requires_grad_(False)
+
+    def thaw(model, optimizer, step):
+        if step == 6:
+            optimizer.add_param_group({"params": model[0].requires_grad_().parameters(), "lr": 1e-4})
+
+    return plain(truth, model, lambda _: torch.optim.AdamW(model[2].parameters()), after_step=thaw)
+
+
+# Models
+
+
+class Through(nn.Module):
+    """An MLP whose forward pass is given."""
+
+    def __init__(self, forward):
+        super().__init__()
+        self.first, self.second, self.how = nn.Linear(8, 8), mlp(), forward
+
+    def forward(self, x):
+        return self.how(self, x)
+
+
+def tokens(model):
+    ids = torch.randint(12, (16,))
+    return F.cross_entropy(model(ids), ids)
+
+
+@setup
+def tied_weights(truth):
+    model = nn.Sequential(nn.Embedding(12, 8), nn.Linear(8, 12, bias=False))
+    model[1].weight = model[0].weight
+    return plain(truth, model, loss=tokens)
+
+
+def selective(model, x):
+    saved = [torch.ops.aten.addmm.default, torch.ops.aten.amax.default, torch.ops.aten.aminmax.default, torch.ops.aten.take.default]
+
+    def context():
+        return checkpoint.create_selective_checkpoint_contexts(saved)
+
+    def part(x):
+        return model.second(x - x.take(torch.tensor([0]))) * x.amax()
+
+    return checkpoint.checkpoint(part, model.first(x), use_reentrant=False, context_fn=context)
+
+
+def nested_loss(model):
+    x, y = batch()
+    return F.cross_entropy(model(x)["out"][1][0], y)
+
+
+def images(model):
+    x = torch.randn(4, 3, 6, 6).to(memory_format=torch.channels_last)
+    return model(x).square().mean()
+
+
+def convolutions():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Conv2d(8, 4, 3)
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+add("sparse_gradients", lambda t: plain(t, nn.Embedding(12, 12, sparse=True), by(torch.optim.SGD, lr=0.1), tokens))
+add("frozen_parts", lambda t: plain(t, nn.Sequential(nn.Linear(8, 8).requires_grad_(False), mlp())))
+add("lazy_modules", lambda t: plain(t, nn.Sequential(nn.LazyLinear(16), nn.LazyBatchNorm1d(), nn.LazyLinear(3))))
+add("channels_last_and_in_place", lambda t: plain(t, convolutions(), loss=images))
+add("nested_outputs", lambda t: plain(t, Through(lambda m, x: {"n": 1, "out": (None, [m.second(m.first(x))])}), loss=nested_loss))
+add("idle_experts", lambda t: plain(t, Through(lambda m, x: m.second(m.first(x) if torch.rand(()) < 0.5 else x))))
+add("selective_checkpointing", lambda t: plain(t, Through(selective)))
+for reentrant in (True, False):
+    add(
+        f"{'reentrant' if reentrant else 'plain'}_checkpointing",
+        lambda t, r=reentrant: plain(t, Through(lambda m, x: checkpoint.checkpoint(m.second, m.first(x), use_reentrant=r))),
+    )
+
+
+@setup
+def transformer_encoder(truth):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+
+    def evaluate(model, optimizer, step):
+        with torch.no_grad():
+            model.eval()(torch.randn(2, 5, 8), src_key_padding_mask=torch.arange(10).view(2, 5) > 7)
+        model.train()
+
+    return plain(truth, model, loss=lambda m: m(torch.randn(2, 5, 8))[..., 0].square().mean(), after_step=evaluate)
+
+
+@setup
+def copied_saved_scripted_exported_and_mapped(truth):
+    def use(model, optimizer, step):
+        x = torch.ones(4, 8)
+        if step in (0, 1):
+            copy.deepcopy(model)(1e6 * x)
+            torch.save(model, io.BytesIO())
+            outputs = [torch.jit.script(model)(x), torch.export.export(model, (x,)).module()(x), torch.vmap(model)(x)]
+            assert all(torch.allclose(output, model(x), atol=1e-6) for output in outputs)
+
+    return plain(truth, after_step=use)
+
+
+# torch.compile
+
+
+def compiled(truth, what, backend="aot_eager"):
+    model = Through(lambda m, x: m.second(m.first(x)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    forward = torch.compile(model, backend=backend, fullgraph=True) if what == "model" else model
+    update = torch.compile(optimizer.step, backend=backend) if what == "optimizer" else optimizer.step
+    if what == "in_place":
+        model.compile(backend=backend, fullgraph=True)
+
+    def step(x, y):
+        loss = F.cross_entropy(forward(x), y)
+        loss.backward()
+        grads = [parameter.grad.clone() for parameter in model.parameters()]
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        update()
+        optimizer.zero_grad()
+        return loss, grads
+
+    step = torch.compile(step, backend=backend) if what == "step" else step
+    for _ in range(STEPS):
+        truth.add(*step(*batch()))
+    return [model]
+
+
+for what in ("model", "in_place", "optimizer", "step"):
+    add(f"compiled_{what}", lambda t, what=what: compiled(t, what))
+add("compiled_by_inductor", lambda t: compiled(t, "model", "inductor"))
+
+# Several models
+
+
+def adversarial(truth, together, critic_steps=1):
+    maker, judge = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), mlp()
+    both = nn.ModuleDict({"maker": maker, "judge": judge}) if together else None
+    make, tell = torch.optim.Adam(maker.parameters()), torch.optim.Adam(judge.parameters())
+    for _ in range(STEPS):
+        for _ in range(critic_steps):
+            tell.zero_grad()
+            (real := judge(batch()[0]).mean().exp()).backward()
+            (fake := (-judge(maker(batch()[0]).detach()).mean()).exp()).backward()
+            truth.add(real + fake, judge, run=0)
+            tell.step()
+        make.zero_grad()
+        (loss := judge(maker(batch()[0])).mean()).backward()
+        truth.add(loss, maker, run=1)
+        make.step()
+    return [both or maker, judge]
+
+
+add("gan", lambda t: adversarial(t, together=False))
+add("gan_with_five_critic_steps", lambda t: adversarial(t, together=False, critic_steps=5))
+add("gan_in_one_module", lambda t: adversarial(t, together=True))
+
+
+@setup
+def gan_with_both_steps_at_the_end(truth):
+    maker, judge = nn.Linear(8, 8), mlp()
+    make, tell = torch.optim.Adam(maker.parameters()), torch.optim.Adam(judge.parameters())
+    for _ in range(STEPS):
+        make.zero_grad()
+        (loss := judge(maker(batch()[0])).mean()).backward()
+        truth.add(loss, maker, run=1)
+        tell.zero_grad()
+        (loss := loss_of(judge)).backward()
+        truth.add(loss, judge, run=0)
+        tell.step()
+        make.step()
+    return [maker, judge]
+
+
+@setup
+def distillation(truth):
+    teacher = mlp().requires_grad_(False)
+
+    def loss(student):
+        x = batch()[0]
+        return F.mse_loss(teacher(x), student(x))
+
+    return plain(truth, loss=loss)

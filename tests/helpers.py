@@ -1,0 +1,120 @@
+"""Small trainings, and ways to run scripts and `pug` for real."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import torch
+from click.testing import CliRunner
+from torch import nn
+
+import pulsegrad as pug
+from pulsegrad.cli import pug as commands
+from pulsegrad.settings import store_dir
+from pulsegrad.store import StoredRun
+from pulsegrad.store.catalog import list_runs
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3))
+
+
+def batch(size=16):
+    x = torch.randn(size, 8)
+    return x, x[:, :3].argmax(1)
+
+
+def loss_of(model, size=16):
+    x, y = batch(size)
+    return nn.functional.cross_entropy(model(x), y)
+
+
+def train(steps=30, model=None, nan_at=None, each=lambda step: None, optimizer=None):
+    model = model or mlp()
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 1e-2)
+    for step in range(1, steps + 1):
+        (loss_of(model) * (torch.nan if step == nan_at else 1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        each(step)
+    return model
+
+
+def recorded(steps=30, seed=0, model=None, nan_at=None, **settings):
+    torch.manual_seed(seed)
+    with pug.init(**settings) as session:
+        train(steps, model, nan_at)
+    return pug.load(session.run.id)
+
+
+def stored_runs():
+    """Oldest first."""
+    return [StoredRun(entry.folder) for entry in reversed(list_runs(store_dir()))]
+
+
+def warnings_of(run):
+    return [finding.kind for finding in run.findings if finding.severity != "info"]
+
+
+def cli(*arguments, code=0, **options):
+    result = CliRunner().invoke(commands, [str(word) for word in arguments], catch_exceptions=False, **options)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def cli_json(*arguments):
+    def refuse(word):
+        raise AssertionError(f"{word} is not JSON")
+
+    return json.loads(cli(*arguments, "--json").stdout, parse_constant=refuse)
+
+
+PRELUDE = "import os, sys, time, torch\nimport pulsegrad as pug\nfrom tests.helpers import *\n"
+
+
+def script(code, name="script.py"):
+    Path(name).write_text(PRELUDE + textwrap.dedent(code))
+    return name
+
+
+def environment(**extra):
+    return os.environ | {"PYTHONPATH": str(ROOT)} | extra
+
+
+def execute(*command, code=0, timeout=300, **variables):
+    done = subprocess.run(
+        [str(word) for word in command], capture_output=True, text=True, timeout=timeout, env=environment(**variables)
+    )
+    assert code is None or done.returncode == code, f"{done.returncode}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
+    return done
+
+
+def python(source, **options):
+    return execute(sys.executable, script(source), **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *arguments, **options):
+    launch = ("--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port())
+    return execute(BIN / "torchrun", *launch, *arguments, **options)
+
+
+def eventually(check, seconds=60):
+    """Poll until it gives something true. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (answer := check()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.05)
+    return answer
