@@ -29,3 +29,5 @@ def store_dir(tmp_path, monkeypatch):
     yield tmp_path / "store"
     if shutdown := getattr(sys.modules.get("pulsegrad.session"), "shutdown", None):
         shutdown()
+    if "torch._dynamo" in sys.modules:  # Once anything is compiled, no run gets forward hooks.
+        sys.modules["torch"].compiler.reset()

@@ -1,0 +1,115 @@
+"""Real torchrun jobs on gloo."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.helpers import cli, script, stored_runs, torchrun, warnings_of
+
+JOB = """
+    import json
+    from torch import distributed as dist
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    dist.init_process_group("gloo")
+    rank, size = dist.get_rank(), dist.get_world_size()
+
+    def whole(tensor):
+        return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().double()
+
+    def norm(tensors):
+        return sum(whole(tensor).square().sum() for tensor in tensors).sqrt().item()
+
+    def build(layout):
+        torch.manual_seed(0)
+        model = mlp()
+        if layout in ("ddp", "bypass"):
+            wrapper = nn.parallel.DistributedDataParallel(model)
+            return wrapper, model if layout == "bypass" else wrapper
+        mesh = dist.init_device_mesh("cpu", (2, size // 2) if layout == "hsdp" else (size,),
+                                     mesh_dim_names=("replicas", "shards") if layout == "hsdp" else None)
+        if layout == "tp":
+            parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        else:
+            fully_shard(model[0], mesh=mesh)
+            fully_shard(model, mesh=mesh)
+        return model, model
+
+    def fit(layout, steps=24, pause=0):
+        model, forward = build(layout)
+        optimizer, truth = torch.optim.AdamW(model.parameters(), foreach=False), []
+        torch.manual_seed(0 if layout == "tp" else rank)
+        for step in range(steps):
+            (loss := loss_of(forward)).backward()
+            row = [loss.item(), norm(p.grad for p in model.parameters())]
+            if layout != "tp":
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+            truth.append([*row, norm(model.parameters())])
+            time.sleep(pause)
+        return truth
+"""
+COMPARE = """
+    for layout in sys.argv[1:]:
+        bare = fit(layout)
+        session = pug.init(name=layout)
+        assert fit(layout) == bare
+        assert (session.run is None) == (rank > 0)
+        if rank == 0:
+            Path(f"{layout}.json").write_text(json.dumps(bare))
+        if layout != sys.argv[-1]:
+            session.close()
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(("ranks", "layouts"), [(2, ["bypass", "ddp", "tp", "fsdp"]), (4, ["ddp", "fsdp", "hsdp"])])
+def test_one_run_with_global_norms(ranks, layouts):
+    torchrun(ranks, script(JOB + COMPARE), *layouts)
+    runs = stored_runs()
+    assert [run.run.name for run in runs] == layouts
+    for run in runs:
+        losses, gradients, weights = np.array(json.loads(Path(f"{run.run.name}.json").read_text())).T
+        assert (run.run.status, run.run.world_size, run.run.loss_is_local, run.run.notes) == ("completed", ranks, True, ())
+        np.testing.assert_allclose(run.series("loss").values, losses, rtol=1e-4)
+        np.testing.assert_allclose(run.series("grad_norm").values, gradients, rtol=1e-4)
+        seen = run.series("weight_norm")
+        assert len(seen) >= 5
+        np.testing.assert_allclose(seen.values, weights[seen.steps - 1], rtol=1e-4)
+        assert run.table("grad_norm").modules == ("0", "2")
+        assert warnings_of(run) == ["replica_divergence"] * (run.run.name == "bypass")
+        assert all(set(finding.modules) == {"0", "2"} for finding in run.findings if finding.severity != "info")
+
+
+def test_all_ranks_gives_a_group_of_runs():
+    torchrun(2, script(JOB + "    pug.init()\n    fit('ddp', pause=0.05)"), PULSEGRAD_ALL_RANKS="1")
+    runs = [run.run for run in stored_runs()]
+    assert sorted(run.rank for run in runs) == [0, 1]
+    assert runs[0].group == runs[1].group is not None
+    assert "  rank 1" in cli("ls").output
+
+
+def test_a_disabled_rank_hangs_nothing_and_leaves_no_wrong_norm():
+    ending = "    pug.init(disabled=rank == 1)\n    fit('fsdp')\n    dist.destroy_process_group()"
+    torchrun(2, script(JOB + ending))
+    (run,) = stored_runs()
+    assert (run.run.steps, len(run.series("grad_norm")), warnings_of(run)) == (24, 0, [])
+    assert "no word from rank 1" in cli("summary").output
+
+
+def test_stop_on_ends_all_ranks_at_one_step():
+    ending = """
+    pug.init(stop_on="critical")
+    try:
+        fit("bypass", steps=2000, pause=0.01)
+    except pug.TrainingStopped as stop:
+        Path(f"stop{rank}").write_text(str(stop))
+    dist.barrier()
+    """
+    torchrun(2, script(JOB + ending))
+    assert Path("stop0").read_text() == Path("stop1").read_text()
+    assert "replica_divergence" in Path("stop1").read_text()

@@ -1,0 +1,132 @@
+"""Hugging Face Trainer, TRL, Accelerate and Lightning, with ``pug.init()`` alone."""
+
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+import torch
+
+import pulsegrad as pug
+from tests.capture.frameworks import lightning_fit, tiny_gpt, trainer_arguments
+from tests.helpers import loss_of, mlp, stored_runs, warnings_of
+
+
+def with_and_without(train):
+    """``train`` returns its model, and its own log by step."""
+    outcomes = []
+    for disabled in (True, False):
+        torch.manual_seed(0)
+        with pug.init(disabled=disabled):
+            model, log = train()
+        outcomes.append([*model.state_dict().values(), torch.get_rng_state()])
+    assert all(map(torch.equal, *outcomes))
+    (run,) = stored_runs()
+    assert warnings_of(run) == []
+    assert run.series("loss").steps.tolist() == list(log)
+    for index, stat in enumerate(("loss", "grad_norm")):
+        np.testing.assert_allclose(run.series(stat).values, [row[index] for row in log.values()], rtol=1e-4)
+    return run
+
+
+def logged(trainer, **options):
+    trainer.train(**options)
+    rows = [row for row in trainer.state.log_history if "loss" in row]
+    return trainer.model, {row["step"]: (row["loss"], row["grad_norm"]) for row in rows}
+
+
+def hugging_face(**options):
+    from transformers import Trainer
+
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (52, 8))]
+    return Trainer(tiny_gpt(), trainer_arguments(gradient_accumulation_steps=2, **options), train_dataset=rows)
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True, "max_grad_norm": 0.1}, {"bf16": True}])
+def test_trainer(options):
+    assert with_and_without(lambda: logged(hugging_face(**options))).run.step_source == "transformers"
+
+
+def test_a_resumed_trainer_carries_on_its_numbering():
+    hugging_face(save_strategy="steps", save_steps=6).train()
+
+    def resume():
+        model, log = logged(hugging_face(), resume_from_checkpoint="out/checkpoint-6")
+        return model, {step: row for step, row in log.items() if step > 6}
+
+    assert with_and_without(resume).series("loss").steps[0] == 7
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_trl(method):
+    import trl
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
+    words = topics["types"].split()
+    lines = [" " + " ".join(words[start : start + 3]) for start in range(0, 240, 3)]
+    data = {"text": lines} if method == "SFT" else {"prompt": lines[:-2], "chosen": lines[1:-1], "rejected": lines[2:]}
+
+    def train():
+        model, reference = (tiny_gpt(len(tokenizer)) for _ in range(2))
+        arguments = trainer_arguments(getattr(trl, f"{method}Config"), bf16=False)
+        extra = {"ref_model": reference} if method == "DPO" else {}
+        options = {"args": arguments, "train_dataset": Dataset.from_dict(data), "processing_class": tokenizer}
+        return logged(getattr(trl, f"{method}Trainer")(model, **options, **extra))
+
+    with_and_without(train)
+
+
+def test_accelerate():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    def train():
+        AcceleratorState._reset_state(True)
+        accelerator, model = Accelerator(gradient_accumulation_steps=2, cpu=True), mlp()
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        log, total = {}, 0.0
+        for _ in range(20):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := loss_of(model))
+                total += loss.item() / 2
+                if accelerator.sync_gradients:
+                    log[len(log) + 1], total = (total, accelerator.clip_grad_norm_(model.parameters(), 0.1)), 0.0
+                optimizer.step()
+                optimizer.zero_grad()
+        return model, log
+
+    with_and_without(train)
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}, {"precision": "bf16-mixed"}])
+def test_lightning(options):
+    run = with_and_without(lambda: lightning_fit(**options))
+    assert (run.run.step_source, run.run.chart_offset) == ("lightning", -1)
+    assert "net.0" in run.table("act_max").modules
+
+
+class Noise(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        model = torch.nn.Linear(8, 8)  # A worker may train something of its own.
+        model(torch.ones(8)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        pug.log({"from_worker": 1})
+        return torch.randn(8)
+
+
+def test_forked_workers_stay_inert():
+    with pug.init():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            for x in torch.utils.data.DataLoader(Noise(), 2, num_workers=1, multiprocessing_context="fork"):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+    (run,) = stored_runs()
+    assert (run.run.steps, run.run.status) == (6, "completed")
+    assert "from_worker" not in run.run_stats()

@@ -1,0 +1,139 @@
+"""The reducers, and what a step asks of a device."""
+
+import math
+import threading
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import pulsegrad as pug
+from pulsegrad._private import pytorch
+from pulsegrad.capture import norms, tray
+from tests.helpers import stored_runs
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@settings(derandomize=True, max_examples=80, deadline=None, database=None)
+@given(
+    st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64]),
+    st.lists(st.sampled_from([0, 1, 7, 4097, 140_000]), min_size=1, max_size=3),
+    st.integers(-30, 30),
+)
+def test_norms_match_float64(dtype, sizes, exponent):
+    generator = torch.Generator().manual_seed(exponent + 30)
+    scale = 10.0 ** (exponent / 8 if dtype is torch.float16 else exponent)
+    tensors = [(torch.randn(size, 2, generator=generator) * scale).to(dtype).T for size in sizes]
+    assert norms.norms(tensors) == pytest.approx([t.double().norm().item() for t in tensors], rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("fill", [torch.Tensor.normal_, lambda tensor: tensor.fill_(0.1)])
+def test_fifty_million_elements(fill):
+    tensor = fill(torch.empty(50_000_000))
+    truth = math.hypot(*(part.double().norm().item() for part in tensor.split(1 << 20)))
+    assert norms.norms([tensor]) == pytest.approx([truth], rel=1e-5)
+
+
+def test_this_torch_has_every_private_name_that_we_use():
+    assert pytorch.missing == {}
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen[str(function)] += 1
+        return function(*args, **(kwargs or {}))
+
+
+def stack(depth, device="cpu"):
+    blocks = [nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU()) for _ in range(depth)]
+    model = nn.Sequential(*blocks).to(device)
+    optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(16, 8, device=device)
+
+    def step():
+        model(x).square().mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+@pytest.fixture
+def as_if_on_a_device(monkeypatch):
+    """CPU tensors take the accelerator's path. Returns the copies that are made to the host."""
+    copies = []
+    for module in ("norms", "passes", "origin", "numbering", "members", "units"):
+        monkeypatch.setattr(f"pulsegrad.capture.{module}.on_host", lambda tensor: False)
+    monkeypatch.setattr(tray, "_to_host", lambda flat: copies.append(threading.current_thread().name) or flat)
+    return copies
+
+
+def added_operations(depth):
+    counts = []
+    for disabled in (True, False):
+        step = stack(depth)
+        with pug.init(disabled=disabled, sample_every=1000, detectors=[], name=f"{depth}"):
+            for _ in range(3):
+                step()
+            with Operations() as operations:
+                step()
+        counts.append(operations.seen)
+    return {name: n for name, n in (counts[1] - counts[0]).items() if "detach" not in name and "view" not in name}
+
+
+def test_an_unsampled_step_launches_the_same_few_kernels_for_any_depth(as_if_on_a_device):
+    shallow, deep = added_operations(2), added_operations(40)
+    assert shallow == deep
+    assert 0 < sum(deep.values()) <= 8
+
+
+def test_the_training_thread_reads_nothing_and_a_batch_is_one_copy(as_if_on_a_device, monkeypatch):
+    reads = []
+    for name in ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__"):
+
+        def counted(tensor, *args, original=getattr(torch.Tensor, name), name=name):
+            reads.append((threading.current_thread().name, name))
+            return original(tensor, *args)
+
+        monkeypatch.setattr(torch.Tensor, name, counted)
+    monkeypatch.setattr("pulsegrad.session.worker._PERIOD", 3600)
+    step = stack(4)
+    with pug.init(sample_every=5, detectors=False) as session:
+        step()
+        session.flush()
+        as_if_on_a_device.clear()
+        for _ in range(30):
+            step()
+    assert [name for thread, name in reads if thread == "MainThread"] == []
+    assert as_if_on_a_device == ["pulsegrad-worker"]
+    assert len(stored_runs()[0].series("grad_norm")) == 31
+
+
+@cuda
+def test_cuda_training_never_waits_for_the_device():
+    step = stack(4, "cuda")
+    step()
+    with pug.init(sample_every=3):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for _ in range(30):
+                step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert len(stored_runs()[0].series("grad_norm")) == 30
+
+
+@cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_cuda_norms_match_float64(dtype):
+    tensor = torch.randn(50_000_000, device="cuda").to(dtype)
+    assert norms.norms([tensor]) == pytest.approx([tensor.double().norm().item()], rel=1e-5)

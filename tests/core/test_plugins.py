@@ -1,0 +1,229 @@
+"""The four kinds of plugin, and how a bad one is kept to itself."""
+
+import shutil
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+import pulsegrad as pug
+from pulsegrad import testing
+from pulsegrad.pipeline import lane, runner
+from tests.helpers import BIN, cli, cli_json, execute, python, recorded, train, warnings_of
+from tests.sinks.reading import tensorboard_text
+
+PLUGIN = """
+import click, pulsegrad as pug
+
+@pug.hookimpl
+def pulsegrad_commands():
+    return [click.Command("hello", callback=lambda: click.echo("hello from a plugin"))]
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lays a package out as pip would, on a path of this test's own."""
+    monkeypatch.syspath_prepend(site := tmp_path / "site")
+
+    def install(name, code):
+        (info := site / f"{name}-1.2.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.2\n")
+        (info / "entry_points.txt").write_text(f"[pulsegrad]\n{name} = {name}\n")
+        (site / f"{name}.py").write_text(code)
+        monkeypatch.delitem(sys.modules, name, raising=False)
+        monkeypatch.syspath_prepend(site)
+
+    return install
+
+
+def listed():
+    return {plugin["name"]: plugin for plugin in cli_json("plugins")["plugins"]}
+
+
+def test_a_command_is_listed_run_blocked_and_left_undiscovered(install, monkeypatch):
+    install("greeter", PLUGIN)
+    assert (listed()["greeter"]["version"], listed()["greeter"]["commands"]) == ("1.2", ["hello"])
+    assert cli("hello").output == "hello from a plugin\n"
+    monkeypatch.setenv("PULSEGRAD_BLOCK_PLUGINS", "greeter")
+    assert listed()["greeter"]["status"] == "blocked"
+    assert "No such command" in cli("hello", code=2).output
+    monkeypatch.setenv("PULSEGRAD_DISCOVER_PLUGINS", "0")
+    assert set(listed()) == {"builtin-detectors", "builtin-sinks"}
+
+
+@pytest.mark.parametrize(
+    ("code", "why"),
+    [
+        ("import no_such_package", "no_such_package"),
+        ("raise SystemExit(3)", "SystemExit"),
+        (PLUGIN.replace("commands", "detector"), "Did you mean 'pulsegrad_detectors'"),
+        (PLUGIN.replace("commands", "detectors"), "no Detector"),
+        (PLUGIN.replace("@pug.hookimpl", ""), "decorator"),
+    ],
+)
+def test_a_plugin_that_cannot_load_is_named_once(install, code, why, capfd):
+    install("broken", code)
+    assert why in listed()["broken"]["error"]
+    run = recorded(5, nan_at=3, strict=False)
+    assert capfd.readouterr().err.count("plugin broken is switched off") == 1
+    assert "non_finite" in warnings_of(run)
+
+
+def _alter(window):
+    window.series("loss").values[0] = 0
+
+
+def _flood(window):
+    while True:
+        yield pug.Finding("same", "warning", 1, "again")
+
+
+def _spin(window):
+    while True:
+        pass
+
+
+@pytest.mark.parametrize(
+    "observe",
+    [lambda window: 1 / 0, lambda window: ["text"], lambda window: 7, lambda window: sys.exit(), _alter, _flood, _spin, lambda window: time.sleep(5)],
+)
+def test_a_bad_detector_is_switched_off_alone(observe, capfd, monkeypatch):
+    monkeypatch.setattr(runner, "PATIENCE", 1.5)
+    bad = type("Bad", (pug.Detector,), {"observe": staticmethod(observe)})
+    run = recorded(20, nan_at=15, detectors=[bad], strict=False)
+    assert capfd.readouterr().err.count("detector bad is switched off") == 1
+    assert "non_finite" in warnings_of(run)
+    assert run.series("loss").values[0] > 0
+    assert "detector bad" in cli("summary").output
+
+
+class Raises(pug.Sink):
+    def pulsegrad_stats(self):
+        raise OSError("no room")
+
+
+class Hangs(pug.Sink):
+    release = threading.Event()
+
+    def pulsegrad_stats(self):
+        self.release.wait(60)
+
+
+@pytest.mark.parametrize("bad", [Raises, Hangs])
+def test_a_bad_sink_costs_the_others_nothing(bad, monkeypatch):
+    monkeypatch.setattr(lane, "_HUNG_SECONDS", 1.0)
+    monkeypatch.setattr(lane, "_SLOW_SECONDS", 0.5)
+    good = testing.MemorySink()
+    run = recorded(20, nan_at=15, sinks=[bad(), good], strict=False)
+    Hangs.release.set()
+    assert (len(good.window()), good.findings[0].kind) == (20, "non_finite")
+    assert f"sink {bad.name}" in run.run.notes[0].text
+
+
+def test_a_stuck_lane_stays_bounded_and_keeps_findings():
+    class Stuck(testing.MemorySink):
+        def pulsegrad_run_started(self, run):
+            go.wait(60)
+            super().pulsegrad_run_started(run)
+
+    go, sink, run = threading.Event(), Stuck(), pug.Run(id="a", name="a")
+    queue, window = lane.Lane("stuck", sink, lambda *_: None), testing.make_window(loss=[1.0] * 5000)
+    queue.send("pulsegrad_run_started", run, None)
+    queue.send_finding(run, pug.Finding("kept", "warning", 1, "x"), pug.Change.OPENED, None)
+    lost = sum(queue.send_stats(run, window, None) for _ in range(500))
+    go.set()
+    queue.close(time.monotonic() + 30)
+    assert lost + len(sink.window()) == 500 * 5000
+    assert len(sink.window()) < lane.MOST_CELLS
+    assert sink.findings[0].kind == "kept"
+
+
+@dataclass
+class Largest(pug.Probe):
+    factor: float = 1.0
+
+    def watches(self, name, module):
+        return name == "0"
+
+    def weights(self, site):
+        return {"largest": self.factor * site.module.weight.abs().max()}
+
+
+class TooLarge(pug.Detector):
+    kinds = (pug.Kind("too_large", "A weight is large.", remedy="Shrink it."),)
+
+    def observe(self, window):
+        for step in window.samples:
+            if step.modules("largest").get("0", 0) > 10:
+                yield pug.Finding("too_large", "warning", step.number, "It is large.", module="0")
+
+
+def test_a_probe_takes_typed_settings_and_its_numbers_reach_store_and_detectors(monkeypatch):
+    monkeypatch.setenv("PULSEGRAD_LARGEST__FACTOR", "1000")
+    run = recorded(5, probes=[Largest], detectors=[TooLarge()])
+    assert run.series("largest", "0").values.min() > 10
+    assert [(f.kind, f.step, f.advice) for f in run.findings] == [("too_large", 1, "Shrink it.")]
+
+
+@pytest.mark.parametrize("answer", [lambda site: 1 / 0, lambda site: {"x": site.module.weight}, lambda site: {"loss": 1}])
+def test_a_bad_probe_is_switched_off_alone(answer):
+    run = recorded(5, probes=[type("Bad", (Largest,), {"weights": staticmethod(answer)}), Largest], strict=False)
+    assert [note.subject for note in run.run.notes] == ["probe bad"]
+    assert len(run.series("largest", "0")) > 1
+
+
+def test_a_generated_plugin_installs_passes_its_tests_and_reports_to_a_tracker(tmp_path):
+    cli("plugins", "new", "my-check")
+    assert "exists already" in cli("plugins", "new", "my-check", code=1).output
+    assert "cannot name" in cli("plugins", "new", "../up", code=2).output
+    execute(BIN / "pip", "install", "--quiet", "--target", tmp_path / "site", "./my-check")
+    execute(BIN / "pytest", "-q", "my-check")
+    shutil.rmtree("my-check")
+    Path("pulsegrad.toml").write_text("[detectors.my_check]\nlimit = 0.5\n")
+    python("sys.path.append('site'); pug.init(sinks={'tensorboard': {'log_dir': 'tb'}}); train(5)")
+    assert warnings_of(pug.load()) == ["my_check"]
+    assert "my_check" in tensorboard_text("tb/pulsegrad")
+
+
+def test_replay_changes_the_store_only_when_asked():
+    recorded(20, nan_at=15, detectors="-non_finite")
+    replayed = cli_json("replay")
+    assert ("non_finite", 15) in [(finding["kind"], finding["step"]) for finding in replayed["findings"]]
+    assert replayed["missing"]["overfitting"] == ["val_loss"]
+    assert "non_finite" not in warnings_of(pug.load())
+    cli("replay", "--save")
+    assert "non_finite" in warnings_of(pug.load())
+
+
+def test_the_contract_suite_catches_what_it_should():
+    class Forgetful(pug.Detector):
+        def observe(self, window):
+            if len(window) == 1:
+                yield pug.Finding("short", "warning", 1, "A short window.")
+
+    class Wolf(pug.Detector):
+        def observe(self, window):
+            yield pug.Finding("wolf", "warning", 1, "Wolf!")
+
+    with pytest.raises(AssertionError, match="where windows are cut"):
+        testing.check_detector(Forgetful)
+    with pytest.raises(AssertionError, match="no room"):
+        testing.check_sink(Raises())
+    assert testing.false_alarms(Wolf).keys() == testing.healthy_runs().keys() != set()
+
+
+def test_a_user_model_is_untouched_by_a_probe_that_draws_random_numbers():
+    class Draws(Largest):
+        def weights(self, site):
+            return {"draw": torch.rand(())}
+
+    torch.manual_seed(0)
+    train(5)
+    bare = torch.get_rng_state()
+    recorded(5, probes=[Draws])
+    assert torch.equal(bare, torch.get_rng_state())

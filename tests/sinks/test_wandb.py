@@ -1,0 +1,146 @@
+"""The real W&B client, offline."""
+
+import random
+
+import pytest
+import torch
+import wandb
+
+import pulsegrad as pug
+from pulsegrad import testing
+from pulsegrad.sinks import WandbSink
+from tests.helpers import cli, mlp, python, recorded, train
+from tests.sinks.reading import wandb_runs
+
+
+@pytest.fixture(autouse=True)
+def fresh_client():
+    yield
+    pug.session.shutdown()
+    wandb.teardown()
+
+
+def ours(run):
+    return [row for row in run.rows if any(key.startswith("pulsegrad") for key in row)]
+
+
+@pytest.mark.parametrize("explicit", [True, False])
+@pytest.mark.parametrize("we_come_first", [True, False])
+def test_their_steps_stay_and_a_last_finding_arrives_before_finish(explicit, we_come_first):
+    session = pug.init(sinks=["wandb"]) if we_come_first else None
+    wandb.init(id="theirs")
+    session = session or pug.init(sinks=["wandb"])
+
+    def log(step):
+        if step % 10 == 0:
+            session.flush()
+        wandb.log({"their_loss": step}, **({"step": 2 * step} if explicit else {}))
+
+    train(45, nan_at=45, each=log)
+    wandb.finish()
+    (run,) = wandb_runs().values()
+    theirs = [(row["_step"], row["their_loss"]) for row in run.rows if "their_loss" in row]
+    assert theirs == [(2 * step if explicit else step - 1, step) for step in range(1, 46)]
+    assert {10, 20, 30, 40} <= {row.get("pulsegrad/step") for row in ours(run)}
+    assert (run.axes["pulsegrad/grad_norm"], run.axes["pulsegrad_grad_norm/0"]) == ("pulsegrad/step", "pulsegrad/sample_step")
+    assert any("pulsegrad_histograms/weights" in key for row in run.rows for key in row)
+    assert (run.summary["pulsegrad_health"], run.summary["pulsegrad_worst_kind"]) == ("critical", "non_finite")
+    assert "step 45" in run.summary["pulsegrad_worst_finding"]
+    assert [alert.level for alert in run.alerts] == ["ERROR"]
+    assert "non_finite" in max(run.files.glob("media/table/*"), key=lambda p: p.stat().st_mtime).read_text()
+    assert "CRITICAL: non_finite" in next(run.files.glob("media/html/*")).read_text()
+
+
+def test_findings_do_not_wait_for_a_user_who_never_logs():
+    session, run = pug.init(sinks="auto"), wandb.init()
+    train(5, nan_at=4)
+    session.flush()
+    assert run.summary["pulsegrad_health"] == "critical"
+    assert run.step == 0
+
+
+def test_with_no_run_it_opens_its_own_and_then_gives_way(capfd):
+    random.seed(0)
+    session, model = pug.init(sinks=["wandb"]), mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    train(5, model, optimizer=optimizer)
+    session.flush(60)
+    assert wandb.run is None
+    assert random.random() == random.Random(0).random()
+    assert wandb.init(id="later").id == "later"
+    train(5, model, nan_at=2, optimizer=optimizer)
+    wandb.finish()
+    session.close()
+    runs = wandb_runs()
+    assert runs.pop("later").summary["pulsegrad_health"] == "critical"
+    assert [row["pulsegrad/step"] for row in runs.popitem()[1].rows] == [1, 2, 3, 4, 5]
+    assert "offline-run-" in capfd.readouterr().err
+
+
+def test_it_never_prompts_for_a_login(tmp_path):
+    python("pug.init(sinks=['wandb']); train(3)", WANDB_MODE="online", WANDB_BASE_URL="http://127.0.0.1:9", HOME=str(tmp_path))
+    assert len(wandb_runs()) == 1
+
+
+@pytest.mark.parametrize("variable", [("WANDB_SWEEP_ID", "abc"), ("WANDB_MODE", "disabled")])
+def test_no_run_is_opened_in_a_sweep_or_when_disabled(variable, monkeypatch):
+    monkeypatch.setenv(*variable)
+    if "disabled" in variable:
+        wandb.init()
+    assert recorded(3, sinks=["wandb"]).run.notes == ()
+    assert wandb_runs() == {}
+
+
+def test_each_of_several_runs_gets_its_own_findings_and_two_models_their_own_keys():
+    pug.init(sinks=["wandb"])
+    for name, nan_at in (("first", 2), ("second", None)):
+        with wandb.init(id=name):
+            train(4, nan_at=nan_at)
+    with wandb.init(id="gan"):
+        models = {name: mlp() for name in "gd"}
+        for name, model in models.items():
+            pug.watch(model, name=name)
+        for name, model in models.items():
+            train(4, model, nan_at=2 if name == "g" else None)
+    runs = wandb_runs()
+    assert [runs[name].summary["pulsegrad_health"] for name in ("first", "second", "gan")] == ["critical", "healthy", "critical"]
+    assert runs["gan"].summary["pulsegrad_d_health"] == "healthy"
+    assert {"pulsegrad_g/grad_norm", "pulsegrad_d/grad_norm"} <= runs["gan"].axes.keys()
+
+
+def test_a_companion_has_every_step_and_a_script_need_not_call_finish():
+    python("import wandb; pug.init(sinks={'wandb': {'companion': True}}); wandb.init(id='theirs'); train(150, nan_at=150)")
+    runs = wandb_runs()
+    theirs = runs.pop("theirs")
+    assert (theirs.rows, theirs.summary["pulsegrad_health"]) == ([], "critical")
+    assert [row["pulsegrad/step"] for row in runs.popitem()[1].rows] == list(range(1, 151))
+
+
+def test_with_sync_tensorboard_statistics_come_only_once():
+    python("""
+        import wandb
+        from torch.utils.tensorboard import SummaryWriter
+        wandb.init(id="theirs", sync_tensorboard=True)
+        writer = SummaryWriter("tb")
+        pug.init(sinks=["wandb", "tensorboard"])
+        train(20, nan_at=20, each=lambda step: writer.add_scalar("their_loss", step, step))
+        writer.close()
+        wandb.finish()
+    """)
+    run = wandb_runs()["theirs"]
+    assert run.summary["pulsegrad_health"] == "critical"
+    assert not any("pulsegrad/step" in row for row in run.rows)
+
+
+def test_sync_twice_duplicates_nothing():
+    recorded(20, nan_at=15)
+    for _ in range(2):
+        cli("sync", "--to", "wandb")
+    (run,) = wandb_runs().values()
+    assert [row["pulsegrad/step"] for row in run.rows] == list(range(1, 21))
+    assert run.summary["pulsegrad_worst_kind"] == "non_finite"
+
+
+def test_the_contract_holds():
+    with wandb.init():
+        testing.check_sink(WandbSink())
