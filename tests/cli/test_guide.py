@@ -1,0 +1,116 @@
+"""recommend, explain, integration and the MCP server."""
+
+import asyncio
+import json
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import pulsegrad as pug
+from pulsegrad.guide.snippets import FRAMEWORKS
+from pulsegrad.guide.tools import TOOLS
+from tests.capture.frameworks import trainer_arguments
+from tests.helpers import BIN, cli, cli_json, recorded
+
+
+def ranked(*arguments):
+    return [item["name"] for item in cli_json("recommend", *arguments)["recommendations"]]
+
+
+def test_recommend_from_words_from_a_run_and_from_a_plugin():
+    assert set(ranked("loss became NaN and gradients explode")[:3]) >= {"non_finite", "grad_explosion"}
+    assert ranked("my MoE router collapses")[0] == "expert_collapse"
+    assert ranked("xyzzy") == []
+    recorded(5, nan_at=4, name="broken")
+    assert ranked()[:2] == ranked("broken")[:2] == ranked("--run", "broken")[:2] == ["non_finite", "BatchInspector"]
+
+
+def test_explain():
+    assert "Remedy" in cli("explain", "Dead-Adapter").output
+    assert cli_json("explain", "aum")["name"] == "AUMTracker"
+    assert "Did you mean 'loss_spike'" in cli("explain", "loss_spiky", code=1).output
+
+
+def given(framework):
+    """The names that a snippet's first line says that the user has."""
+    import lightning
+    from transformers import BertConfig, BertForSequenceClassification, Trainer
+
+    x, y = torch.randint(1, 20, (64, 4)), torch.arange(64) % 10
+    if framework == "huggingface":
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+        model = BertForSequenceClassification(BertConfig(vocab_size=20, num_labels=10, **sizes))
+        rows = [{"ids": n, "input_ids": x[n], "labels": y[n]} for n in range(64)]
+        args = trainer_arguments(max_steps=4, per_device_train_batch_size=16)
+        return {"model": model, "args": args, "dataset": rows, "trainer": Trainer(model, args, train_dataset=rows)}
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 10))
+
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, batch):
+            return {"loss": nn.functional.cross_entropy(logits := self(batch[1]), batch[2]), "logits": logits}
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.arange(64), x.float(), y), 16)
+    return {"model": (model := Module()), "optimizer": model.configure_optimizers(), "loader": loader, "loss_fn": nn.functional.cross_entropy}
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("tool", [tool.name for tool in TOOLS])
+def test_every_snippet_runs_and_measures(tool, framework):
+    names = given(framework)
+    with pug.init(detectors=False):
+        exec(cli("integration", tool, "--framework", framework).output, names)
+    summary = cli_json("summary")
+    assert summary["run"]["steps"] >= 2
+    assert summary["logged"] or names["tool"].evaluate().reason.startswith("Only 4")
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_detectors_snippet_is_the_one_line(framework):
+    exec(cli("integration", "overfitting", "--framework", framework).output, {})
+    exec(cli("integration", "aum", "--framework", framework).output, given(framework))
+    pug.session.shutdown()
+    assert pug.load().run.steps == 4
+
+
+def test_the_mcp_server_serves_real_runs_without_torch(tmp_path, store_dir):
+    from mcp import ClientSession, StdioServerParameters, stdio_client
+
+    recorded(3000, nan_at=2990, name="long")
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    before = {path: path.read_bytes() for path in store_dir.rglob("*") if path.is_file()}
+    server = StdioServerParameters(command=str(BIN / "pulsegrad-mcp"), env=os.environ | {"PYTHONPATH": str(tmp_path)})
+
+    async def talk():
+        with open("errors.txt", "w") as errors:
+            async with stdio_client(server, errors) as streams, ClientSession(*streams) as client:
+                await client.initialize()
+
+                async def ask(tool, **arguments):
+                    text = (await client.call_tool(tool, arguments)).content[0].text
+                    assert len(text) < 30_000
+                    return json.loads(text) if text.startswith("{") else text
+
+                assert all(tool.annotations.read_only_hint for tool in (await client.list_tools()).tools)
+                assert (await ask("list_runs"))["runs"][0]["name"] == "long"
+                assert (await ask("get_summary"))["health"] == "critical"
+                assert (await ask("get_findings", run="long"))["findings"][0]["step"] == 2990
+                series = await ask("get_series", max_points=10**6)
+                assert (series["total_points"], len(series["values"]), series["values"][-1]) == (3000, 500, "NaN")
+                assert (await ask("recommend", symptom="training hangs"))["recommendations"][0]["name"] == "stall"
+                assert "remedy" in await ask("explain", name="stall")
+                assert "AUMTracker" in (await ask("integration", name="aum"))["code"]
+                assert "No run" in await ask("get_summary", run="../other")
+
+    asyncio.run(talk())
+    assert before == {path: path.read_bytes() for path in store_dir.rglob("*") if path.is_file()}

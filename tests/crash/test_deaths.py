@@ -1,0 +1,145 @@
+"""Every way of ending gets its true status and leaves its evidence."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+import pulsegrad as pug
+from pulsegrad._private import profiler
+from tests.crash import victim
+from tests.helpers import ROOT, cli, cli_json, eventually, python, stored_runs, torchrun
+
+DEATHS = {
+    "abort": (signal.SIGABRT, "aborted"),
+    "segv": (signal.SIGSEGV, "aborted"),
+    "term": (signal.SIGTERM, "terminated"),
+    "kill": (signal.SIGKILL, "killed"),
+}
+
+
+def die(state, death, **settings):
+    number, status = DEATHS[death]
+    code = victim.run(victim.doomed, state, death, send=number if death in ("term", "kill") else None, **settings)
+    run = pug.load()
+    assert (run.run.status, len(run.series("loss")) >= 10) == (status, True)
+    return code, run.run.artifacts
+
+
+def operations(artifacts):
+    return {event["name"] for event in json.loads(Path(artifacts["trace"]).read_text())["traceEvents"]}
+
+
+@pytest.mark.parametrize("state", ["training", "blocked", "gil"])
+@pytest.mark.parametrize("death", DEATHS)
+def test_by_default_it_dies_of_its_own_signal_and_leaves_stacks(state, death):
+    code, artifacts = die(state, death)
+    assert code == -DEATHS[death][0]
+    assert ("stacks" in artifacts, "trace" in artifacts) == (death != "kill", False)
+    if death != "kill" and state != "training":
+        assert "in stuck_here" in cli("summary").output
+
+
+@pytest.mark.parametrize("state", ["training", "blocked"])
+@pytest.mark.parametrize("death", ["abort", "segv", "term"])
+def test_with_a_profile_the_trace_is_saved_first(state, death):
+    code, artifacts = die(state, death, profile=True)
+    assert code == -DEATHS[death][0]
+    assert "aten::addmm" in operations(artifacts)
+    if state == "blocked":
+        assert "the_stuck_operation" in cli_json("summary")["death"]["unfinished"]
+
+
+@pytest.mark.parametrize("death", DEATHS)
+def test_windows_saved_in_advance_survive_a_held_gil(death):
+    code, artifacts = die("gil", death, profile={"save_every": 1})
+    assert code == -(signal.SIGKILL if death == "term" else DEATHS[death][0])
+    assert "aten::addmm" in operations(artifacts)
+
+
+def test_ctrl_c():
+    victim.run(victim.doomed, "training", "interrupt", send=signal.SIGINT)
+    assert pug.load().run.status == "interrupted"
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "status", "error"),
+    [
+        ("raise ValueError('bad batch')", 1, "crashed", "ValueError: bad batch"),
+        ("sys.exit(3)", 3, "crashed", "exit code 3"),
+        ("raise SystemExit(4)", 4, "crashed", "exit code 4"),
+        ("try: sys.exit(5)\nexcept SystemExit: pass", 0, "completed", None),
+        ("import signal; signal.raise_signal(2)", -2, "interrupted", "KeyboardInterrupt"),
+    ],
+)
+def test_how_a_script_ends(ending, code, status, error):
+    python(f"pug.init(); train(3)\n{ending}", code=code)
+    run = pug.load().run
+    assert (run.status, run.error, run.steps) == (status, error, 3)
+
+
+def test_running_out_of_memory_before_the_first_step_leaves_a_run():
+    python("pug.init(profile=True); mlp()(torch.ones(2, 8)); torch.empty(1 << 50)", code=1)
+    run = pug.load().run
+    assert (run.status, run.steps) == ("crashed", 0)
+    assert "script.py" in Path(run.artifacts["traceback"]).read_text()
+    assert "VmRSS" in Path(run.artifacts["memory"]).read_text()
+    assert "aten::addmm" in operations(run.artifacts)
+
+
+def test_a_kill_before_the_first_step_leaves_a_run():
+    victim.run(victim.before_the_first_step, send=signal.SIGTERM)
+    assert [(r.run.name, r.run.status, r.run.steps) for r in stored_runs()] == [("early", "terminated", 0)]
+
+
+@pytest.mark.parametrize("profile", [False, True])
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("leaves", [True, False])
+def test_their_sigterm_handler_still_works(when, leaves, profile):
+    assert victim.run(victim.with_own_sigterm_handler, when, leaves, profile=profile) == 0
+    assert pug.load().run.status == ("terminated" if leaves else "completed")
+    assert Path("handled").exists() != leaves
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_their_faulthandler_output_still_arrives(when):
+    assert victim.run(victim.with_own_faulthandler, when) == -signal.SIGABRT
+    eventually(lambda: "with_own_faulthandler" in Path("theirs.txt").read_text())
+    assert pug.load().run.status == "aborted"
+
+
+@pytest.mark.parametrize("profile", [True, "rescue"])
+def test_their_profiler_works_and_is_the_one_rescued(profile):
+    assert victim.run(victim.with_own_profiler, profile) == -signal.SIGABRT
+    assert "the_stuck_operation" in operations(pug.load().run.artifacts)
+
+
+@pytest.mark.parametrize("target", [victim.with_a_forked_child, victim.off_the_main_thread])
+def test_forked_children_and_other_threads(target):
+    assert victim.run(target) == 0
+    assert pug.load().run.status == "completed"
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_windows_turn_over_inside_an_open_annotation(compiled):
+    assert victim.run(victim.inside_annotations, compiled) == 1
+    assert "aten::addmm" in operations(pug.load().run.artifacts)
+
+
+def test_the_guard_can_be_switched_off():
+    assert victim.run(victim.doomed, "blocked", "abort", crash_guard=False) == -signal.SIGABRT
+    assert (pug.load().run.status, pug.load().run.artifacts) == ("killed", {})
+
+
+def test_the_summary_names_the_rank_that_fell_behind():
+    torchrun(2, ROOT / "examples/distributed.py", "--hang", code=1)
+    (run,) = stored_runs()
+    death = cli_json("summary")["death"]
+    assert (run.run.status, death["stuck_rank"]) == ("aborted", 1)
+    assert "wait_for_data_that_never_comes" in death["ranks"]
+    assert len(list(Path(run.run.artifacts["evidence"]).parent.glob("*/trace.json"))) == 2
+
+
+def test_this_torch_has_what_the_rescue_needs():
+    assert profiler.lacks() is None

@@ -1,0 +1,61 @@
+"""A hang is reported while it lasts, and a pause is not."""
+
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import pulsegrad as pug
+from pulsegrad.testing import MemorySink
+from tests.helpers import eventually, loss_of, mlp, python, train
+
+
+def stalls(pause, **settings):
+    sink = MemorySink()
+    with pug.init(sinks=[sink], stall_seconds=1.5, **settings):
+        train(12, each=lambda step: pause(sink) if step == 8 else time.sleep(0.05))
+    return [(finding.severity, change) for _, finding, change in sink.changes if finding.kind == "stall"]
+
+
+def test_a_hang_reaches_the_sinks_with_stacks_and_resolves():
+    def wait_for_a_lock(sink):
+        over = threading.Event()
+        threading.Thread(target=lambda: eventually(lambda: sink.findings) and over.set()).start()
+        over.wait(70)
+
+    assert stalls(wait_for_a_lock) == [("warning", "opened"), ("warning", "resolved")]
+    assert "wait_for_a_lock" in Path(pug.load().run.artifacts["stacks"]).read_text()
+
+
+def validate(sink):
+    model, until = mlp(), time.monotonic() + 4
+    with torch.no_grad():
+        while time.monotonic() < until:
+            loss_of(model)
+
+
+def save_checkpoint(sink):
+    time.sleep(4)
+
+
+@pytest.mark.parametrize("pause", [validate, save_checkpoint])
+def test_a_pause_is_no_stall(pause):
+    assert stalls(pause) == []
+
+
+def test_an_idle_notebook_is_no_stall():
+    python("""
+        sys.ps1 = ">>> "
+        pug.init(stall_seconds=1)
+        exec("train(5)")
+        time.sleep(4)
+    """)
+    assert pug.load().findings == []
+
+
+def test_a_critical_finding_saves_a_trace():
+    python("pug.init(profile=True); train(10, nan_at=8)")
+    run = pug.load().run
+    assert (run.status, "aten::addmm" in Path(run.artifacts["trace"]).read_text()) == ("completed", True)
