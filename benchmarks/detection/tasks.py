@@ -192,7 +192,7 @@ class Logits(nn.Module):
         return self.net(input_ids=x).logits
 
 
-def _tokens(name, text, length):
+def tokens(name, text, length):
     from transformers import AutoTokenizer
 
     ids = torch.tensor(AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"])
@@ -205,7 +205,7 @@ def lora(checkpointing=False):
     from transformers import AutoModelForSequenceClassification
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    parts = [_tokens(name, topics[key], 12) for key in ("formatstrings", "debugger", "compound")]
+    parts = [tokens(name, topics[key], 12) for key in ("formatstrings", "debugger", "compound")]
     x, y = torch.cat(parts), torch.cat([torch.full((len(p),), n) for n, p in enumerate(parts)])
     base = AutoModelForSequenceClassification.from_pretrained(name, num_labels=3)
     net = get_peft_model(base, LoraConfig(r=SIZE["width"] // 8, target_modules=["query", "value"], task_type="SEQ_CLS"))
@@ -221,6 +221,6 @@ def lora_gpt():
     from transformers import AutoModelForCausalLM
 
     name = "distilbert/distilgpt2"
-    rows = _tokens(name, " ".join(manual().split())[:60_000], 17)
+    rows = tokens(name, " ".join(manual().split())[:60_000], 17)
     net = get_peft_model(AutoModelForCausalLM.from_pretrained(name), LoraConfig(fan_in_fan_out=True))
     return Task(Logits(net).train(), rows[:, :-1], rows[:, 1:], next_token, 1)

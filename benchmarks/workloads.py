@@ -1,0 +1,91 @@
+"""The trainings that cost is measured on. Each builder returns a model and a function for its loss."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from benchmarks.detection import tasks
+
+
+def _language_model(depth, width, batch, length, device):
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True)
+    encoder = nn.TransformerEncoder(layer, depth, nn.LayerNorm(width), enable_nested_tensor=False)
+    model = nn.Sequential(nn.Embedding(128, width), encoder, nn.Linear(width, 128)).to(device)
+    task = tasks.characters(model, length, batch)
+    x, y = task.x.to(device), task.y.to(device)
+    mask = nn.Transformer.generate_square_subsequent_mask(length, device)
+
+    def loss():
+        rows = torch.randint(len(x), (batch,), device=device)
+        return tasks.next_token(model[2](model[1](model[0](x[rows]), mask, is_causal=True)), y[rows])
+
+    return model, loss
+
+
+class LoRA(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.lora_A, self.lora_B = nn.Linear(base.in_features, 8, False), nn.Linear(8, base.out_features, False)
+        nn.init.zeros_(self.lora_B.weight)
+
+    def forward(self, x):
+        return self.base(x) + self.lora_B(self.lora_A(x))
+
+
+def lora(device):
+    model, loss = _language_model(4, 256, 4, 64, device)
+    for layer in model.requires_grad_(False)[1].layers:
+        layer.linear1, layer.linear2 = LoRA(layer.linear1), LoRA(layer.linear2)
+    return model.to(device), loss
+
+
+def mlp(device, depth=3):
+    model = tasks.stack(64, 10, depth).to(device)
+    x, y = (tensor.to(device) for tensor in tasks.table("digits"))
+
+    def loss():
+        rows = torch.randint(len(x), (64,), device=device)
+        return F.cross_entropy(model(x[rows]), y[rows])
+
+    return model, loss
+
+
+def distilgpt2(device):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name := "distilbert/distilgpt2").to(device).train()
+    text = tasks.tokens(name, " ".join(tasks.manual().split())[:60_000], 64).to(device)
+
+    def loss():
+        rows = text[torch.randint(len(text), (2,), device=device)]
+        return model(rows, labels=rows).loss
+
+    return model, loss
+
+
+WORKLOADS = {
+    "transformer": lambda device: _language_model(4, 128, 8, 64, device),
+    "lora": lora,
+    "deep": lambda device: _language_model(48, 32, 4, 32, device),
+    "mlp": mlp,
+    "distilgpt2": distilgpt2,
+}
+
+
+def training(build, device="cpu", before_step=lambda: None):
+    """The model, and a function that takes one AdamW step on one thread."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model, loss = build(device)
+    rate = 3e-5 if build is distilgpt2 else 5e-4
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
+
+    def step():
+        (value := loss()).backward()
+        before_step()
+        optimizer.step()
+        optimizer.zero_grad()
+        return value.detach()
+
+    return model, step
