@@ -16,15 +16,30 @@ from tests.crash import victim
 
 
 def abort(number):
-    code = victim.run(victim.doomed, ("training", "blocked")[number % 2], "abort", random.randint(4, 30), profile=True)
+    code = victim.run(
+        victim.doomed,
+        ("training", "blocked")[number % 2],
+        "abort",
+        random.randint(4, 30),
+        profile=True,
+    )
     run = pug.load().run
-    events = json.loads(Path(run.artifacts["trace"]).read_text())["traceEvents"] if "trace" in run.artifacts else []
-    return (code, run.status) == (-signal.SIGABRT, "aborted") and any(e["name"] == "aten::addmm" for e in events)
+    events = (
+        json.loads(Path(run.artifacts["trace"]).read_text())["traceEvents"]
+        if "trace" in run.artifacts
+        else []
+    )
+    return (code, run.status) == (-signal.SIGABRT, "aborted") and any(
+        e["name"] == "aten::addmm" for e in events
+    )
 
 
 def _writing_all_the_time(ready):
     session = pug.init(sample_every=2)
-    victim.train(10**9, each=lambda step: (session.flush(0), step == 20 and session.flush() and ready.send(True)))
+    victim.train(
+        10**9,
+        each=lambda step: (session.flush(0), step == 20 and session.flush() and ready.send(True)),
+    )
 
 
 def kill(number):
@@ -33,7 +48,12 @@ def kill(number):
     steps = stored.series("loss").steps.tolist()
     with closing(sqlite3.connect(stored.run.dir / "run.sqlite")) as db:
         sound = db.execute("PRAGMA integrity_check").fetchone() == ("ok",)
-    return sound and stored.run.status == "killed" and len(steps) >= 20 and steps == list(range(1, len(steps) + 1))
+    return (
+        sound
+        and stored.run.status == "killed"
+        and len(steps) >= 20
+        and steps == list(range(1, len(steps) + 1))
+    )
 
 
 def main():
@@ -43,7 +63,10 @@ def main():
     options = parser.parse_args()
     random.seed(0)
     failed = False
-    for attempt, times, what in ((abort, options.aborts, "traces saved"), (kill, options.kills, "stores whole")):
+    for attempt, times, what in (
+        (abort, options.aborts, "traces saved"),
+        (kill, options.kills, "stores whole"),
+    ):
         good = 0
         for number in range(times):
             with tempfile.TemporaryDirectory() as os.environ["PULSEGRAD_DIR"]:

@@ -16,7 +16,12 @@ BATCH, CLASSES = 1024, 10
 
 def feed(tracker, examples, named=False):
     """Two epochs. Returns the mean microseconds of an update."""
-    logits, labels, spent, updates = torch.randn(BATCH, CLASSES), torch.randint(CLASSES, (BATCH,)), 0.0, 0
+    logits, labels, spent, updates = (
+        torch.randn(BATCH, CLASSES),
+        torch.randint(CLASSES, (BATCH,)),
+        0.0,
+        0,
+    )
     for _ in range(2):
         for ids in torch.randperm(examples).split(BATCH)[:-1]:
             ids = [f"example-{number}" for number in ids.tolist()] if named else ids
@@ -36,11 +41,20 @@ def peak(make, named):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    other = importlib.import_module("traintools") if importlib.util.find_spec("traintools") else None
-    print("| Tracker | Peak MB, integer ids | Peak MB, string ids | Update | traintools |\n|---|---|---|---|---|")
+    other = (
+        importlib.import_module("traintools") if importlib.util.find_spec("traintools") else None
+    )
+    print(
+        "| Tracker | Peak MB, integer ids | Peak MB, string ids | Update | traintools "
+        "|\n|---|---|---|---|---|"
+    )
     for name in ("AUMTracker", "EL2NTracker", "ExampleDynamicsTracker"):
         make = getattr(diagnostics, name)
         ours = feed(make(), 1_000_000)
         theirs = feed(getattr(other, name)(), 100_000) if other else None
         compared = f"{theirs:,.0f} µs ({theirs / ours:.0f} times)" if theirs else "not installed"
-        print(f"| `{name}` | {peak(make, False):.0f} | {peak(make, True):.0f} | {ours:.0f} µs | {compared} |", flush=True)
+        print(
+            f"| `{name}` | {peak(make, False):.0f} | {peak(make, True):.0f} | {ours:.0f} µs | "
+            f"{compared} |",
+            flush=True,
+        )

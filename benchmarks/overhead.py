@@ -44,7 +44,9 @@ def _their_logging(tracker):
 
 def _serve(pipe, workload, tool, device, folder):
     os.chdir(tempfile.mkdtemp(dir=folder))
-    os.environ.update(WANDB_SILENT="true", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
+    os.environ.update(
+        WANDB_SILENT="true", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true"
+    )
     tracker = tool.removeprefix("bare+")
     log = _their_logging(tracker) if tracker in TRACKERS else None
 
@@ -55,7 +57,13 @@ def _serve(pipe, workload, tool, device, folder):
     parameters = [p for p in model.parameters() if p.requires_grad]
     watched = tool in ("pulsegrad", "profile", *TRACKERS)
     sinks = [tool] * (tool in TRACKERS)
-    session = pug.init(dir="store", sinks=sinks, profile=tool == "profile", disabled=not watched, discover_plugins=False)
+    session = pug.init(
+        dir="store",
+        sinks=sinks,
+        profile=tool == "profile",
+        disabled=not watched,
+        discover_plugins=False,
+    )
     clock, done, began, busy = time.process_time, 0, None, 0.0
     while True:
         steps = pipe.recv()
@@ -89,7 +97,9 @@ def measure(workload, tools, device, rounds, block_seconds):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for tool in tools:
             pipes[tool], theirs = context.Pipe()
-            processes.append(context.Process(target=_serve, args=(theirs, workload, tool, device, folder)))
+            processes.append(
+                context.Process(target=_serve, args=(theirs, workload, tool, device, folder))
+            )
             processes[-1].start()
             theirs.close()
         for tool in tools:
@@ -104,29 +114,57 @@ def measure(workload, tools, device, rounds, block_seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--tools", nargs="+", default=["floor", "pulsegrad"], choices=["floor", "pulsegrad", "profile", *TRACKERS])
+    parser.add_argument(
+        "--tools",
+        nargs="+",
+        default=["floor", "pulsegrad"],
+        choices=["floor", "pulsegrad", "profile", *TRACKERS],
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--block-seconds", type=float, default=1.0)
     options = parser.parse_args()
-    tools = ["bare", *options.tools, *(f"bare+{tool}" for tool in options.tools if tool in TRACKERS)]
-    print(f"| Workload | Steps | Bare step | {' | '.join(options.tools)} | Target |\n|{'---|' * (len(options.tools) + 4)}")
+    tools = [
+        "bare",
+        *options.tools,
+        *(f"bare+{tool}" for tool in options.tools if tool in TRACKERS),
+    ]
+    print(
+        f"| Workload | Steps | Bare step | {' | '.join(options.tools)} | Target "
+        f"|\n|{'---|' * (len(options.tools) + 4)}"
+    )
     held = True
     for workload in options.workloads:
-        times, steps = measure(workload, tools, options.device, options.rounds, options.block_seconds)
+        times, steps = measure(
+            workload, tools, options.device, options.rounds, options.block_seconds
+        )
         ratios = {}
         for tool in options.tools:
             ours, bare = times[tool], times.get(f"bare+{tool}", times["bare"])
-            ratios[tool] = median(a / b for a, b in zip(ours, bare, strict=True)), sum(ours) / sum(bare)
+            ratios[tool] = (
+                median(a / b for a, b in zip(ours, bare, strict=True)),
+                sum(ours) / sum(bare),
+            )
         limits = {"pulsegrad": TARGETS[workload]}
-        limits |= dict.fromkeys(TRACKERS, max(ratios.get("pulsegrad", [TARGETS[workload]])) + SINK_ALLOWANCE)
+        limits |= dict.fromkeys(
+            TRACKERS, max(ratios.get("pulsegrad", [TARGETS[workload]])) + SINK_ALLOWANCE
+        )
         held &= all(max(ratios[tool]) <= limit for tool, limit in limits.items() if tool in ratios)
         cells = " | ".join(f"{middle:.3f} / {total:.3f}" for middle, total in ratios.values())
         bare_ms = 1000 * median(times["bare"]) / steps
-        print(f"| {workload} | {steps * options.rounds} | {bare_ms:.3g} ms | {cells} | {TARGETS[workload]:.2f} |", flush=True)
-    print("\nEach cell is the median over blocks / the total.", "The targets hold." if held else "A target is missed.")
+        print(
+            f"| {workload} | {steps * options.rounds} | {bare_ms:.3g} ms | {cells} | "
+            f"{TARGETS[workload]:.2f} |",
+            flush=True,
+        )
+    print(
+        "\nEach cell is the median over blocks / the total.",
+        "The targets hold." if held else "A target is missed.",
+    )
     sys.exit(not held)
 
 

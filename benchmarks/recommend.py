@@ -59,4 +59,7 @@ if __name__ == "__main__":
         places.append(names.index(wanted) if wanted in names else len(known))
         if places[-1] >= 3:
             print(f"missed {wanted}: {text!r} gave {names[:3]}")
-    print(f"First: {places.count(0)} of {len(places)}. In the first three: {sum(place < 3 for place in places)}.")
+    print(
+        f"First: {places.count(0)} of {len(places)}. In the first three: "
+        f"{sum(place < 3 for place in places)}."
+    )

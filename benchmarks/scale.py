@@ -32,8 +32,18 @@ def seconds(*command):
 
 def describe(label, store):
     size = sum(path.stat().st_size for path in Path(store).glob("runs/*/*")) / 1e6
-    page = len(subprocess.run([PUG, "report", "--dir", store, "-o", "-"], check=True, capture_output=True).stdout) / 1e6
-    print(f"{label}: store {size:.1f} MB, summary {seconds(PUG, 'summary', '--dir', store):.2f} s, report {page:.2f} MB")
+    page = (
+        len(
+            subprocess.run(
+                [PUG, "report", "--dir", store, "-o", "-"], check=True, capture_output=True
+            ).stdout
+        )
+        / 1e6
+    )
+    print(
+        f"{label}: store {size:.1f} MB, summary {seconds(PUG, 'summary', '--dir', store):.2f} s, "
+        f"report {page:.2f} MB"
+    )
 
 
 def long(folder):
@@ -46,7 +56,11 @@ def long(folder):
                 if done == 10_000:
                     early = psutil.Process().memory_info().rss
             grown = (psutil.Process().memory_info().rss - early) / 1e6
-        describe(f"{steps:,} steps in {time.process_time() - began:.1f} s, {grown:+.1f} MB since step 10,000", f"{folder}/{steps}")
+        describe(
+            f"{steps:,} steps in {time.process_time() - began:.1f} s, {grown:+.1f} MB since step "
+            "10,000",
+            f"{folder}/{steps}",
+        )
 
 
 class Block(nn.Sequential):
@@ -56,14 +70,21 @@ class Block(nn.Sequential):
 
 def wide(folder):
     for modules in (200, 2000):
-        blocks = [Block(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)) for _ in range(modules // 4)]
+        blocks = [
+            Block(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)) for _ in range(modules // 4)
+        ]
         model = nn.Sequential(*blocks)
-        _, step = workloads.training(lambda _, model=model: (model, lambda: model(torch.randn(32, 16)).square().mean()))
+        _, step = workloads.training(
+            lambda _, model=model: (model, lambda: model(torch.randn(32, 16)).square().mean())
+        )
         began = time.process_time()
         with pug.init(dir=f"{folder}/{modules}"):
             for _ in range(300):
                 step()
-        describe(f"{modules:,} modules, 300 steps in {time.process_time() - began:.1f} s", f"{folder}/{modules}")
+        describe(
+            f"{modules:,} modules, 300 steps in {time.process_time() - began:.1f} s",
+            f"{folder}/{modules}",
+        )
 
 
 def many(folder):
@@ -86,9 +107,14 @@ def _peak(folder, watched):
 
 
 def memory(folder):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
         bare, watched = pool.map(_peak, [folder] * 2, [False, True])
-    print(f"distilgpt2: peak {bare:,.0f} MB bare, {watched:,.0f} MB watched ({watched / bare - 1:+.1%})")
+    print(
+        f"distilgpt2: peak {bare:,.0f} MB bare, {watched:,.0f} MB watched "
+        f"({watched / bare - 1:+.1%})"
+    )
 
 
 def start(folder):

@@ -17,7 +17,9 @@ def _language_model(depth, width, batch, length, device):
 
     def loss():
         rows = torch.randint(len(x), (batch,), device=device)
-        return tasks.next_token(model[2](model[1](model[0](x[rows]), mask, is_causal=True)), y[rows])
+        return tasks.next_token(
+            model[2](model[1](model[0](x[rows]), mask, is_causal=True)), y[rows]
+        )
 
     return model, loss
 
@@ -26,7 +28,10 @@ class LoRA(nn.Module):
     def __init__(self, base):
         super().__init__()
         self.base = base
-        self.lora_A, self.lora_B = nn.Linear(base.in_features, 8, False), nn.Linear(8, base.out_features, False)
+        self.lora_A, self.lora_B = (
+            nn.Linear(base.in_features, 8, False),
+            nn.Linear(8, base.out_features, False),
+        )
         nn.init.zeros_(self.lora_B.weight)
 
     def forward(self, x):

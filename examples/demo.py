@@ -16,7 +16,9 @@ class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
         self.pixels = nn.Sequential(nn.Linear(64, 256), nn.ReLU())
-        self.shapes = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(576, 256))
+        self.shapes = nn.Sequential(
+            nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(576, 256)
+        )
         self.head = nn.Linear(256, 10)
 
     def forward(self, images, cut):

@@ -30,7 +30,9 @@ rank = distributed.get_rank()
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 if options.fsdp:
-    model = fully_shard(model, mesh=distributed.init_device_mesh("cpu", (distributed.get_world_size(),)))
+    model = fully_shard(
+        model, mesh=distributed.init_device_mesh("cpu", (distributed.get_world_size(),))
+    )
 else:
     model = nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters())

@@ -43,7 +43,9 @@ def check_hooks(holder: object) -> None:
         for parameter in inspect.signature(getattr(holder, name)).parameters.values():
             if parameter.name not in HOOKS[name] and parameter.kind is not parameter.VAR_KEYWORD:
                 known = HOOKS[name]
-                raise TypeError(f"{name} gives no {parameter.name!r}. {hint(parameter.name, known)}")
+                raise TypeError(
+                    f"{name} gives no {parameter.name!r}. {hint(parameter.name, known)}"
+                )
 
 
 def bound_hooks(sink: object) -> dict[str, Callable[..., Any]]:
@@ -57,7 +59,9 @@ def bound_hooks(sink: object) -> dict[str, Callable[..., Any]]:
         places = [(name, i) for i, name in enumerate(offered) if takes_all or name in wanted]
         return lambda *values: method(**{name: values[i] for name, i in places})
 
-    return {name: adapt(getattr(sink, name), HOOKS[name]) for name in FAN_OUT if hasattr(sink, name)}
+    return {
+        name: adapt(getattr(sink, name), HOOKS[name]) for name in FAN_OUT if hasattr(sink, name)
+    }
 
 
 @dataclass
@@ -169,7 +173,9 @@ class Plugins:
 
     def kinds(self) -> dict[str, Kind]:
         """The catalogue entries of all detectors on offer."""
-        return {kind.name: kind for item in self.offered("detectors").values() for kind in item.kinds}
+        return {
+            kind.name: kind for item in self.offered("detectors").values() for kind in item.kinds
+        }
 
     def recipes(self, group: str, choice: Choice, names: Iterable[str] = ()) -> list[Recipe]:
         """What to build. Sinks are those in ``names``; other parts are on unless switched off."""

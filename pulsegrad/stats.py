@@ -33,9 +33,11 @@ MODULE_SAMPLE = {
     "weight_norm": "L2 norm of the module's trainable weights, after the update.",
     "update_ratio": "Real update over weights, on fixed elements. Unobserved for zero weights.",
     "update_rms": "Root mean square of the real update, on the same elements.",
-    "update_lost_frac": "Of the main weight's elements with a gradient, the share left as they were.",
+    "update_lost_frac": "Of the main weight's elements with a gradient, the share left as they "
+    "were.",
     "grad_zero_frac": "Share of gradient elements that are exactly zero.",
-    "grad_underflow_frac": "Under fp16: share of nonzero elements with at most 4 bits; 1 if all are 0.",
+    "grad_underflow_frac": "Under fp16: share of nonzero elements with at most 4 bits; 1 if all "
+    "are 0.",
     "adam_eps_frac": "Of the elements with a gradient, the share where eps outweighs sqrt(v).",
     "adam_rms": "sqrt(mean(g^2 / v)), v bias-corrected: above 1 when v lags behind the gradient.",
     "calls": "Training calls of the module in the step. 0 means that it did not run.",
@@ -44,11 +46,13 @@ MODULE_SAMPLE = {
     "act_std": "Standard deviation of the output.",
     "act_max": "Largest magnitude in the output.",
     "act_range_used": "`act_max` over the largest finite number of the output's dtype.",
-    "act_spread": "Variation of the output between examples, over its size; in direction alone if less.",
+    "act_spread": "Variation of the output between examples, over its size; in direction alone if "
+    "less.",
     "act_zero_frac": "Share of the output that is exactly zero.",
     "dead_frac": "Share of rectified units that fired for none of the last `dead_examples`.",
     "dead_examples": "How many examples (tokens, positions) `dead_frac` rests on.",
-    "saturated_frac": "Share of hidden tanh or sigmoid outputs whose slope is under 1% of its peak.",
+    "saturated_frac": "Share of hidden tanh or sigmoid outputs whose slope is under 1% of its "
+    "peak.",
     "attn_logit_max": "Largest attention logit, in magnitude.",
 }
 """Per module, on sampled steps."""

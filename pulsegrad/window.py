@@ -24,7 +24,8 @@ Bools = NDArray[np.bool_]
 def _frozen(values: ArrayLike, dtype: type) -> NDArray[Any]:
     """Copy into immutable bytes, so that not even ``setflags`` makes the array writable."""
     array: NDArray[Any] = np.asarray(values, dtype=dtype)
-    if type(array.base) is bytes:
+    base: object = array.base
+    if type(base) is bytes:
         return array
     return np.ndarray(array.shape, dtype, array.tobytes())
 
@@ -180,7 +181,9 @@ class Step:
         row = int(np.searchsorted(table.steps, self.number))
         if row == len(table) or table.steps[row] != self.number:
             return {}
-        cells = zip(table.modules, table.values[row].tolist(), table.observed[row].tolist(), strict=True)
+        cells = zip(
+            table.modules, table.values[row].tolist(), table.observed[row].tolist(), strict=True
+        )
         return {name: value for name, value, seen in cells if seen}
 
 

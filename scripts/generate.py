@@ -16,15 +16,29 @@ NOTICE = "<!-- Written by `make generate`. Edit the code that it comes from. -->
 
 def _entry(entry):
     settings = ", ".join(f"`{key} = {value}`" for key, value in entry.settings.items())
-    parts = {"Signal": entry.signal, "Defaults": settings, "Look-alikes and limits": entry.limits, "Remedy": entry.remedy}
-    return f"### `{entry.name}`\n\n{entry.meaning}\n\n" + "".join(f"- **{k}:** {v}\n" for k, v in parts.items() if v)
+    parts = {
+        "Signal": entry.signal,
+        "Defaults": settings,
+        "Look-alikes and limits": entry.limits,
+        "Remedy": entry.remedy,
+    }
+    return f"### `{entry.name}`\n\n{entry.meaning}\n\n" + "".join(
+        f"- **{k}:** {v}\n" for k, v in parts.items() if v
+    )
 
 
 def catalogue():
     known = entries(Plugins(Settings(discover_plugins=False))).values()
-    groups = {"Detectors": "detector", "Diagnostics": "diagnostic", "Findings of the diagnostics": "finding"}
-    sections = [f"## {title}\n\n" + "\n".join(_entry(e) for e in known if e.type == kind) for title, kind in groups.items()]
-    intro = "`pug explain NAME` prints any of these. [Findings](findings.md) says how to tune them, and how well they do."
+    groups = {
+        "Detectors": "detector",
+        "Diagnostics": "diagnostic",
+        "Findings of the diagnostics": "finding",
+    }
+    sections = [
+        f"## {title}\n\n" + "\n".join(_entry(e) for e in known if e.type == kind)
+        for title, kind in groups.items()
+    ]
+    intro = "`pug explain NAME` prints any of these. [Findings](findings.md) says how to tune them."
     return f"# Catalogue\n\n{NOTICE}\n\n{intro}\n\n" + "\n".join(sections)
 
 
@@ -38,17 +52,21 @@ def statistics():
         "Events": stats.EVENTS,
     }
     sections = [
-        f"## {title}\n\n| Name | Meaning |\n|---|---|\n" + "".join(f"| `{k}` | {v} |\n" for k, v in table.items())
+        f"## {title}\n\n| Name | Meaning |\n|---|---|\n"
+        + "".join(f"| `{k}` | {v} |\n" for k, v in table.items())
         for title, table in tables.items()
     ]
-    intro = "What was not observed is absent. Apart from norms and extremes, sampled statistics are estimated from fixed elements."
+    intro = "What was not observed is absent. Norms and extremes are exact; the rest use samples."
     return f"# Statistics\n\n{NOTICE}\n\n{intro}\n\n" + "\n".join(sections)
 
 
 def _compact(schema):
     """With each innermost list or object on one line."""
     text = json.dumps(schema, indent=1)
-    return re.sub(r"[\[{][^\[\]{}]*[\]}]", lambda match: json.dumps(json.loads(match.group())), text) + "\n"
+    return (
+        re.sub(r"[\[{][^\[\]{}]*[\]}]", lambda match: json.dumps(json.loads(match.group())), text)
+        + "\n"
+    )
 
 
 def files():

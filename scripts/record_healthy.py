@@ -22,10 +22,19 @@ CASES = (
 
 def main():
     target = Path(pug.__file__).parent / "testing" / "healthy.zip"
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive,
+    ):
         for name in CASES:
             (window,), _ = record(name, seed=0, width=64)
-            run = pug.Run(id=name, name=name, status=pug.Status.COMPLETED, steps=len(window), model=window.model)
+            run = pug.Run(
+                id=name,
+                name=name,
+                status=pug.Status.COMPLETED,
+                steps=len(window),
+                model=window.model,
+            )
             with closing(RunWriter(Path(folder, name))) as writer:
                 writer.write(run, [window])
             archive.write(Path(folder, name, "run.sqlite"), f"{name}/run.sqlite")

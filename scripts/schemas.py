@@ -23,7 +23,11 @@ def schema(kind):
     if dataclasses.is_dataclass(kind):
         return schema(typing.get_type_hints(kind))
     if isinstance(kind, dict):
-        return {"type": "object", "required": list(kind), "properties": {k: schema(v) for k, v in kind.items()}}
+        return {
+            "type": "object",
+            "required": list(kind),
+            "properties": {k: schema(v) for k, v in kind.items()},
+        }
     if isinstance(kind, list):
         return {"type": "array", "items": schema(kind[0])}
     if isinstance(kind, tuple):
@@ -38,13 +42,21 @@ def schema(kind):
         return {"enum": list(arguments)}
     if issubclass(kind, enum.Enum):
         return {"enum": [member.value for member in kind]}
-    return NUMBER if kind is float else {"type": "string" if issubclass(kind, os.PathLike) else SIMPLE[kind]}
+    return (
+        NUMBER
+        if kind is float
+        else {"type": "string" if issubclass(kind, os.PathLike) else SIMPLE[kind]}
+    )
 
 
 NULL = type(None)
 RUN = typing.get_type_hints(pug.Run) | {"model": str, "optimizers": [str]}
-VERDICT = {"health": typing.Literal["healthy", "recovered", "warning", "critical", "unknown"], "verdict": str}
+VERDICT = {
+    "health": typing.Literal["healthy", "recovered", "warning", "critical", "unknown"],
+    "verdict": str,
+}
 OFFERS = {group: [str] for group in ("detectors", "probes", "sinks", "commands")}
+SERIES = {"steps": [int], "values": [float]}
 DOCUMENTS = {
     "ls": {"runs": [RUN | VERDICT], "damaged": [{"id": str, "dir": str, "error": str}]},
     "summary": {
@@ -64,20 +76,56 @@ DOCUMENTS = {
         "death": Death | None,
     },
     "findings": {"run": str, "findings": [pug.Finding]},
-    "show": {"run": str, "module": pug.ModuleInfo, "series": dict[str, {"steps": [int], "values": [float]}], "findings": [pug.Finding]},
-    "diff": {"a": str, "b": str, "common_steps": int, "step": int | None, "stats": [Gap], "modules": [Gap]},
-    "replay": {"run": str, "findings": [pug.Finding], "missing": dict[str, [str]], "failures": dict[str, str], "saved": bool},
-    "plugins": {"plugins": [{"name": str, "package": str, "version": str, "status": str, "error": str | None, **OFFERS}]},
+    "show": {
+        "run": str,
+        "module": pug.ModuleInfo,
+        "series": dict[str, SERIES],
+        "findings": [pug.Finding],
+    },
+    "diff": {
+        "a": str,
+        "b": str,
+        "common_steps": int,
+        "step": int | None,
+        "stats": [Gap],
+        "modules": [Gap],
+    },
+    "replay": {
+        "run": str,
+        "findings": [pug.Finding],
+        "missing": dict[str, [str]],
+        "failures": dict[str, str],
+        "saved": bool,
+    },
+    "plugins": {
+        "plugins": [
+            {
+                "name": str,
+                "package": str,
+                "version": str,
+                "status": str,
+                "error": str | None,
+                **OFFERS,
+            }
+        ]
+    },
     "recommend": {"query": str, "run": str | None, "recommendations": [Recommendation]},
     "explain": typing.get_type_hints(Entry),
     "explain-all": {"entries": [Entry]},
     "integration": {"name": str, "framework": str, "code": str},
-    "diagnostics-report": {"reports": [{"tool": str, "ok": bool, "step": int | None, "warnings": [str]}]},
+    "diagnostics-report": {
+        "reports": [{"tool": str, "ok": bool, "step": int | None, "warnings": [str]}]
+    },
 }
 
 
 def all_schemas():
-    shapes = {name: {"schema_version": typing.Literal[1], **shape} for name, shape in DOCUMENTS.items()}
+    shapes = {
+        name: {"schema_version": typing.Literal[1], **shape} for name, shape in DOCUMENTS.items()
+    }
     shapes["export-row"] = {"step": int, "module": str, "stat": str, "value": float}
     dialect = "https://json-schema.org/draft/2020-12/schema"
-    return {name: {"$schema": dialect, "title": f"PulseGrad {name}", **schema(shape)} for name, shape in shapes.items()}
+    return {
+        name: {"$schema": dialect, "title": f"PulseGrad {name}", **schema(shape)}
+        for name, shape in shapes.items()
+    }

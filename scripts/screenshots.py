@@ -27,7 +27,9 @@ def trackers(output, pictures):
             tab.get_by_text("dead_adapter").locator("visible=true").first.wait_for()
             tab.wait_for_timeout(500)
             tab.screenshot(path=pictures / f"{name}.png")
-            texts.append(tab.locator("table" if name == "tensorboard" else "body").first.inner_text())
+            texts.append(
+                tab.locator("table" if name == "tensorboard" else "body").first.inner_text()
+            )
 
         with mlflow_server(free_port(), output / "mlflow.db") as address:
             look("mlflow", f"{address}/#/experiments/0/runs/{run.info.run_id}")
@@ -42,11 +44,15 @@ def main():
         os.environ.update(PULSEGRAD_DIR=folder, MLFLOW_DISABLE_TELEMETRY="true")
         execute(sys.executable, ROOT / "examples/demo.py")
         summary, readme = execute(BIN / "pug", "summary", COLUMNS="80").stdout, ROOT / "README.md"
-        readme.write_text(re.sub(r"(?s)(?<=\$ pug summary\n).*?(?=```)", lambda _: summary, readme.read_text()))
+        readme.write_text(
+            re.sub(r"(?s)(?<=\$ pug summary\n).*?(?=```)", lambda _: summary, readme.read_text())
+        )
         with page(1150, 900) as tab:
             tab.goto(Path(execute(BIN / "pug", "report").stdout.strip()).as_uri())
             tab.screenshot(path=pictures / "report.png")
-        execute(sys.executable, ROOT / "examples/lora_finetune.py", "--output", "out", "--steps", 30)
+        execute(
+            sys.executable, ROOT / "examples/lora_finetune.py", "--output", "out", "--steps", 30
+        )
         trackers(Path(folder, "out"), pictures)
 
 

@@ -65,7 +65,9 @@ def warnings_of(run):
 
 
 def cli(*arguments, code=0, **options):
-    result = CliRunner().invoke(commands, [str(word) for word in arguments], catch_exceptions=False, **options)
+    result = CliRunner().invoke(
+        commands, [str(word) for word in arguments], catch_exceptions=False, **options
+    )
     assert result.exit_code == code, result.output
     return result
 
@@ -91,9 +93,15 @@ def environment(**extra):
 
 def execute(*command, code=0, timeout=300, **variables):
     done = subprocess.run(
-        [str(word) for word in command], capture_output=True, text=True, timeout=timeout, env=environment(**variables)
+        [str(word) for word in command],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env=environment(**variables),
     )
-    assert code is None or done.returncode == code, f"{done.returncode}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
+    assert code is None or done.returncode == code, (
+        f"{done.returncode}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
+    )
     return done
 
 

@@ -22,23 +22,42 @@ PAGES = [ROOT / "README.md", ROOT / "llms.txt", *sorted((ROOT / "docs").glob("*.
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_outside_the_checkout_without_torch_and_does_its_job(source, tmp_path):
-    shutil.copytree(ROOT / "pulsegrad", "copy/pulsegrad", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "pulsegrad", "copy/pulsegrad", ignore=shutil.ignore_patterns("__pycache__")
+    )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "copy")
     if source == "wheel":
         execute(sys.executable, "-m", "build", "--wheel", "copy")
         (what,) = Path("copy/dist").iterdir()
     else:
-        execute("sh", "-c", "cd copy && git init -q && git add . && git -c user.name=x -c user.email=x commit -qm x")
+        execute(
+            "sh",
+            "-c",
+            "cd copy && git init -q && git add . && git -c user.name=x -c user.email=x commit -qm "
+            "x",
+        )
         what = f"git+{(tmp_path / 'copy').as_uri()}"
     execute(sys.executable, "-m", "venv", "--without-pip", "env")
-    execute(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--quiet", "--no-compile", what)
+    execute(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        "env/bin/python",
+        "install",
+        "--quiet",
+        "--no-compile",
+        what,
+    )
     (site,) = Path("env").glob("lib/*/site-packages")
     assert not (site / "torch").exists()
     (site / "their-torch.pth").write_text(sysconfig.get_path("purelib"))
     alone = {"PYTHONPATH": "", "PULSEGRAD_DISCOVER_PLUGINS": "0"}
     execute("env/bin/python", ROOT / "examples/demo.py", **alone)
-    assert execute("env/bin/pug", "summary", **alone).stdout.startswith("WARNING: dead_module in shapes.3 since step 150")
+    assert execute("env/bin/pug", "summary", **alone).stdout.startswith(
+        "WARNING: dead_module in shapes.3 since step 150"
+    )
     assert "uPlot" in execute("env/bin/pug", "report", "-o", "-", **alone).stdout
 
 
@@ -53,14 +72,18 @@ def test_the_lora_example_names_its_dead_adapter_in_every_tracker(tmp_path):
         assert adapter in text
 
 
-@pytest.mark.parametrize(("example", "runs"), [(["lora_finetune.py", "--steps", 20, "--healthy"], 1), (["gan.py"], 2)])
+@pytest.mark.parametrize(
+    ("example", "runs"), [(["lora_finetune.py", "--steps", 20, "--healthy"], 1), (["gan.py"], 2)]
+)
 def test_healthy_examples_raise_no_warning(example, runs):
     execute(sys.executable, ROOT / "examples" / example[0], *example[1:])
     assert [warnings_of(run) for run in stored_runs()] == [[]] * runs
 
 
 def test_generated_files_are_up_to_date():
-    assert [name for name, text in generate.files().items() if (ROOT / name).read_text() != text] == []
+    assert [
+        name for name, text in generate.files().items() if (ROOT / name).read_text() != text
+    ] == []
 
 
 def test_every_hook_setting_and_command_is_documented():
@@ -68,8 +91,16 @@ def test_every_hook_setting_and_command_is_documented():
         (row,) = re.findall(rf"(?m)^\| `{hook}\(.*", (ROOT / "docs/plugins.md").read_text())
         assert all(argument in row for argument in HOOKS[hook])
         assert all(cell.strip() for cell in row.strip("|").split("|")) and row.count("|") == 6
-    assert [f.name for f in fields(Settings) if f"| `{f.name}`" not in (ROOT / "docs/settings.md").read_text()] == []
-    assert [name for name in commands.commands if f"`pug {name}" not in (ROOT / "docs/cli.md").read_text()] == []
+    assert [
+        f.name
+        for f in fields(Settings)
+        if f"| `{f.name}`" not in (ROOT / "docs/settings.md").read_text()
+    ] == []
+    assert [
+        name
+        for name in commands.commands
+        if f"`pug {name}" not in (ROOT / "docs/cli.md").read_text()
+    ] == []
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
@@ -78,7 +109,11 @@ def test_a_pages_links_lead_somewhere_and_its_examples_run(path):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
     assert [link for link in links if not (path.parent / link).exists()] == []
     names = {"__name__": "__main__"}
-    exec("from tests.helpers import *\nmodel = mlp()\noptimizer = torch.optim.Adam(model.parameters())", names)
+    exec(
+        "from tests.helpers import *\nmodel = mlp()\noptimizer = "
+        "torch.optim.Adam(model.parameters())",
+        names,
+    )
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(code, names)
     for settings in re.findall(r"```toml\n(.*?)```", text, re.DOTALL):

@@ -11,7 +11,11 @@ from benchmarks.detection.trial import CASES, trial
 
 def _span(values):
     known = [value for value in values if value is not None]
-    return "" if not known else f"{min(known)}" + (f" to {max(known)}" if max(known) > min(known) else "")
+    return (
+        ""
+        if not known
+        else f"{min(known)}" + (f" to {max(known)}" if max(known) > min(known) else "")
+    )
 
 
 def report(results):
@@ -20,12 +24,19 @@ def report(results):
     print("| Fault | Family | Kind | Named | Delay | Lead |\n|---|---|---|---|---|---|")
     for name in dict.fromkeys(result.name for result in faults):
         own, case = [r for r in faults if r.name == name], CASES[name]
-        lead = _span([r.lead for r in own]) + ("+" if case.gradual and not all(r.loss_showed for r in own) else "")
+        lead = _span([r.lead for r in own]) + (
+            "+" if case.gradual and not all(r.loss_showed for r in own) else ""
+        )
         named = f"{sum(r.passed for r in own)}/{len(own)}"
-        print(f"| {name.replace('_', ' ')} | {case.family} | `{case.kind}` | {named} | {_span([r.delay for r in own])} | {lead} |")
+        print(
+            f"| {name.replace('_', ' ')} | {case.family} | `{case.kind}` | {named} | "
+            f"{_span([r.delay for r in own])} | {lead} |"
+        )
     named, alarms = sum(r.passed for r in faults), sum(not r.passed for r in healthy)
     headlines = median([r.headlines for r in faults] or [0])
-    print(f"\nFaults named: {named} of {len(faults)}. Median headlines on a faulty run: {headlines}.")
+    print(
+        f"\nFaults named: {named} of {len(faults)}. Median headlines on a faulty run: {headlines}."
+    )
     print(f"Healthy runs with a warning: {alarms} of {len(healthy)}.")
     return named >= 0.95 * len(faults) and not alarms and headlines <= 2
 
@@ -35,7 +46,9 @@ def main():
     parser.add_argument("names", nargs="*", help="cases or families, or healthy or faulty")
     parser.add_argument("--skip", nargs="*", default=[], help="families to leave out")
     parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
-    parser.add_argument("--widths", type=int, nargs="+", default=[48, 80, 96], help="one for each seed")
+    parser.add_argument(
+        "--widths", type=int, nargs="+", default=[48, 80, 96], help="one for each seed"
+    )
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--verbose", action="store_true", help="show the findings of every run")
     options = parser.parse_args()
@@ -43,9 +56,12 @@ def main():
         case.name
         for case in CASES.values()
         if case.family not in options.skip
-        if not options.names or {case.name, case.family, "faulty" if case.kind else "healthy"} & {*options.names}
+        if not options.names
+        or {case.name, case.family, "faulty" if case.kind else "healthy"} & {*options.names}
     ]
-    trials = [(name, *pair) for pair in zip(options.seeds, options.widths, strict=True) for name in chosen]
+    trials = [
+        (name, *pair) for pair in zip(options.seeds, options.widths, strict=True) for name in chosen
+    ]
     results = []
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for result in pool.map(trial, *zip(*trials, strict=True)):

@@ -85,7 +85,13 @@ def adam_on_fp16_weights():
 
 @case("CNN", "non_finite", "1|2", onset=120)
 def overflow_poisons_batch_norm():
-    train(tasks.cnn(), 200, dtype=torch.float16, scale=1024, batch=batches(120, 120, lambda x, y: (x * 6e4, y)))
+    train(
+        tasks.cnn(),
+        200,
+        dtype=torch.float16,
+        scale=1024,
+        batch=batches(120, 120, lambda x, y: (x * 6e4, y)),
+    )
 
 
 @case("MLP", "grad_underflow", "*")
@@ -108,7 +114,13 @@ def pure_bf16_norm_gains():
 @case("MLP", "loss_scale_collapse", "2|3", onset=100)
 def loss_scale_halves_forever():
     task, use = spliced(3)
-    train(task, 200, dtype=torch.float16, scale=65536, before=at(100, use(lambda x: (x * (x > 0)).sqrt())))
+    train(
+        task,
+        200,
+        dtype=torch.float16,
+        scale=65536,
+        before=at(100, use(lambda x: (x * (x > 0)).sqrt())),
+    )
 
 
 @case("transformer", "adam_epsilon")
@@ -212,7 +224,9 @@ def clipping_crushes_every_step():
 @case("LoRA", "not_optimized", "*.lora_*")
 def optimizer_built_before_adapters():
     task = tasks.lora()
-    train(task, 200, adam()([p for name, p in task.model.named_parameters() if "classifier" in name]))
+    train(
+        task, 200, adam()([p for name, p in task.model.named_parameters() if "classifier" in name])
+    )
 
 
 class Listed(nn.Module):
@@ -317,7 +331,13 @@ def one_layer_at_a_wild_rate():
     task = tasks.transformer()
     wild = {*task.model.blocks[1].mlp[0].parameters()}
     rest = [p for p in task.model.parameters() if p not in wild]
-    train(task, 200, adam(3e-4)([{"params": rest}, {"params": [*task.model.blocks[1].mlp[0].parameters()], "lr": 0.3}]))
+    train(
+        task,
+        200,
+        adam(3e-4)(
+            [{"params": rest}, {"params": [*task.model.blocks[1].mlp[0].parameters()], "lr": 0.3}]
+        ),
+    )
 
 
 @case("CNN", "weight_drift", "1|4", gradual=True)
@@ -365,7 +385,9 @@ def unnormalised_inputs_into_tanh():
 def siamese_without_stop_gradient():
     task = tasks.digits(tasks.stack(64, 16))
     task.loss = lambda out, _: -F.cosine_similarity(out[::2], out[1::2]).mean()
-    train(task, 400, adam(3e-3), batch=lambda _, x, y: (F.dropout(x.repeat_interleave(2, 0), 0.3), y))
+    train(
+        task, 400, adam(3e-3), batch=lambda _, x, y: (F.dropout(x.repeat_interleave(2, 0), 0.3), y)
+    )
 
 
 @case("transformer", "activation_growth", "blocks.1.mlp.2")
@@ -384,7 +406,12 @@ def residual_branch_keeps_growing():
 def _growing_logits(fused, **options):
     task = tasks.transformer(fused=fused)
     attention = task.model.blocks[0].attn
-    train(task, 500, before=lambda *_: [x.weight.data.mul_(1.012) for x in (attention.q, attention.k)], **options)
+    train(
+        task,
+        500,
+        before=lambda *_: [x.weight.data.mul_(1.012) for x in (attention.q, attention.k)],
+        **options,
+    )
 
 
 @case("transformer", "attention_logit_growth", "blocks.0.attn", gradual=True)
@@ -407,7 +434,9 @@ def burst_of_wrong_labels():
 
 @case("transformer", "loss_spike", onset=250)
 def corrupt_text():
-    train(tasks.transformer(), batch=batches(250, 250, lambda x, y: (x, torch.randint_like(y, 128))))
+    train(
+        tasks.transformer(), batch=batches(250, 250, lambda x, y: (x, torch.randint_like(y, 128)))
+    )
 
 
 @case("LSTM", "loss_divergence", onset=150)

@@ -11,7 +11,9 @@ from benchmarks.detection.loops import adam, sgd, train
 
 
 def warm_up(steps, total=10**9):
-    return lambda o: schedules.LambdaLR(o, lambda s: min(s / steps, max(0, (total - s) / (total - steps))))
+    return lambda o: schedules.LambdaLR(
+        o, lambda s: min(s / steps, max(0, (total - s) / (total - steps)))
+    )
 
 
 PLAIN = {
@@ -29,29 +31,63 @@ PLAIN = {
     "batch_of_four": ("MLP", lambda: train(tasks.mlp("breast_cancer", 4), 2000)),
     "last_batch_of_one": ("MLP", lambda: train(tasks.mlp(batch_size=479), 400, adam(3e-3))),
     "full_batch": ("MLP", lambda: train(tasks.mlp("wine", 512), 1500, adam(3e-3))),
-    "accumulation_and_clipping": ("MLP", lambda: train(tasks.mlp(batch_size=8), accumulate=4, clip=0.25)),
-    "one_cycle": ("CNN", lambda: train(tasks.cnn(), 400, sgd(), lambda o: schedules.OneCycleLR(o, 0.05, 400))),
-    "step_schedule": ("MLP", lambda: train(tasks.mlp(), 800, sgd(), lambda o: schedules.StepLR(o, 200))),
-    "cosine_to_zero": ("LSTM", lambda: train(tasks.lstm(), 400, adam(5e-3), lambda o: schedules.CosineAnnealingLR(o, 400))),
-    "warm_restarts": ("MLP", lambda: train(tasks.mlp(), 900, adam(3e-3), lambda o: schedules.CosineAnnealingWarmRestarts(o, 150))),
+    "accumulation_and_clipping": (
+        "MLP",
+        lambda: train(tasks.mlp(batch_size=8), accumulate=4, clip=0.25),
+    ),
+    "one_cycle": (
+        "CNN",
+        lambda: train(tasks.cnn(), 400, sgd(), lambda o: schedules.OneCycleLR(o, 0.05, 400)),
+    ),
+    "step_schedule": (
+        "MLP",
+        lambda: train(tasks.mlp(), 800, sgd(), lambda o: schedules.StepLR(o, 200)),
+    ),
+    "cosine_to_zero": (
+        "LSTM",
+        lambda: train(tasks.lstm(), 400, adam(5e-3), lambda o: schedules.CosineAnnealingLR(o, 400)),
+    ),
+    "warm_restarts": (
+        "MLP",
+        lambda: train(
+            tasks.mlp(), 900, adam(3e-3), lambda o: schedules.CosineAnnealingWarmRestarts(o, 150)
+        ),
+    ),
     "bias_before_batch_norm": ("CNN", lambda: train(tasks.cnn(), 400, validate=100)),
     "embedding_table": ("LSTM", lambda: train(tasks.lstm(), 400, adam(3e-3), clip=1.0)),
     "attention_key_bias": ("transformer", lambda: train(tasks.transformer(fused=False), 300)),
-    "transformer_long": ("transformer", lambda: train(tasks.transformer(), 1500, adam(3e-3, betas=(0.9, 0.95)), clip=1.0, validate=150)),
+    "transformer_long": (
+        "transformer",
+        lambda: train(
+            tasks.transformer(), 1500, adam(3e-3, betas=(0.9, 0.95)), clip=1.0, validate=150
+        ),
+    ),
     "transformer_sgd": ("transformer", lambda: train(tasks.transformer(), 300, sgd())),
-    "warm_up_from_zero": ("transformer", lambda: train(tasks.transformer(), 400, adam(), warm_up(200, 400))),
+    "warm_up_from_zero": (
+        "transformer",
+        lambda: train(tasks.transformer(), 400, adam(), warm_up(200, 400)),
+    ),
     "bf16_autocast": ("transformer", lambda: train(tasks.transformer(), 200, dtype=torch.bfloat16)),
-    "scaler_finds_its_range": ("MLP", lambda: train(tasks.mlp(), 600, dtype=torch.float16, scale=2.0**24, clip=1.0)),
+    "scaler_finds_its_range": (
+        "MLP",
+        lambda: train(tasks.mlp(), 600, dtype=torch.float16, scale=2.0**24, clip=1.0),
+    ),
     "layer_drop": ("transformer", lambda: train(tasks.transformer(depth=4, layer_drop=0.5), 400)),
     "balanced_experts": ("MLP", lambda: train(tasks.experts(balance=0.5), 600, adam(3e-3))),
     "regression": ("regression", lambda: train(tasks.regression(), 600)),
-    "regression_raw_targets": ("regression", lambda: train(tasks.regression(raw=True), 1500, adam(1e-2))),
+    "regression_raw_targets": (
+        "regression",
+        lambda: train(tasks.regression(raw=True), 1500, adam(1e-2)),
+    ),
     "gan": ("GAN", lambda: loops.gan(1500)),
     "reinforce": ("policy gradient", lambda: loops.policy_gradient(centred=False)),
     "reinforce_with_baseline": ("policy gradient", loops.policy_gradient),
     "group_relative_zero_loss": ("policy gradient", loops.group_relative),
     "lora_with_a_zero_factor": ("LoRA", lambda: train(tasks.lora(), 200, adam(1e-3), warm_up(20))),
-    "huge_pretrained_activations": ("LoRA", lambda: train(tasks.lora_gpt(), 200, adam(3e-4), clip=1.0)),
+    "huge_pretrained_activations": (
+        "LoRA",
+        lambda: train(tasks.lora_gpt(), 200, adam(3e-4), clip=1.0),
+    ),
 }
 for name, (family, run) in PLAIN.items():
     run.__name__ = name
@@ -93,7 +129,10 @@ def thawing_the_backbone():
 @case("MLP")
 def head_at_a_higher_rate():
     task = tasks.mlp(depth=3)
-    groups = [{"params": task.model[:-1].parameters(), "lr": 3e-5}, {"params": task.model[-1].parameters()}]
+    groups = [
+        {"params": task.model[:-1].parameters(), "lr": 3e-5},
+        {"params": task.model[-1].parameters()},
+    ]
     train(task, 500, adam(3e-3)(groups))
 
 
@@ -122,4 +161,9 @@ def linear_model_to_convergence():
 @case("MLP")
 def autoencoder():
     x = tasks.table("digits")[0]
-    train(tasks.Task(nn.Sequential(tasks.stack(64, 8), tasks.stack(8, 64), nn.Sigmoid()), x, x, F.mse_loss), 800)
+    train(
+        tasks.Task(
+            nn.Sequential(tasks.stack(64, 8), tasks.stack(8, 64), nn.Sigmoid()), x, x, F.mse_loss
+        ),
+        800,
+    )

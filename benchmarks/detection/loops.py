@@ -123,5 +123,7 @@ def group_relative(steps=300, reward=lambda guesses, y: guesses == y[:, None]):
         guesses = torch.multinomial(scores.detach().exp(), 8, replacement=True)
         rewards, chosen = reward(guesses, y).float(), scores.gather(1, guesses)
         optimizer.zero_grad()
-        (-((chosen - chosen.detach()).exp() * (rewards - rewards.mean(1, keepdim=True))).mean()).backward()
+        (
+            -((chosen - chosen.detach()).exp() * (rewards - rewards.mean(1, keepdim=True))).mean()
+        ).backward()
         optimizer.step()

@@ -28,7 +28,11 @@ class Task:
 
     def __post_init__(self):
         held_out = len(self.x) // 5
-        self.val, self.x, self.y = (self.x[:held_out], self.y[:held_out]), self.x[held_out:], self.y[held_out:]
+        self.val, self.x, self.y = (
+            (self.x[:held_out], self.y[:held_out]),
+            self.x[held_out:],
+            self.y[held_out:],
+        )
 
     def batches(self):
         """Shuffled epochs, each with whatever last batch is left."""
@@ -69,7 +73,9 @@ def regression(raw=False, **shape):
 
 def cnn():
     c = SIZE["width"] // 4
-    blocks = [[nn.Conv2d(i, c, 3, padding=1), nn.BatchNorm2d(c), nn.ReLU(inplace=True)] for i in (1, c)]
+    blocks = [
+        [nn.Conv2d(i, c, 3, padding=1), nn.BatchNorm2d(c), nn.ReLU(inplace=True)] for i in (1, c)
+    ]
     head = [nn.Flatten(), nn.Dropout(0.1), nn.Linear(64 * c, 10)]
     return digits(nn.Sequential(nn.Unflatten(1, (1, 8, 8)), *blocks[0], *blocks[1], *head))
 
@@ -109,7 +115,9 @@ class Attention(nn.Module):
         self.fused, self.mask = fused, None
 
     def forward(self, x):
-        q, k, v = (layer(x).unflatten(-1, (4, -1)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        q, k, v = (
+            layer(x).unflatten(-1, (4, -1)).transpose(1, 2) for layer in (self.q, self.k, self.v)
+        )
         if self.fused:
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         else:
@@ -123,8 +131,14 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, width, fused):
         super().__init__()
-        self.norm1, self.attn, self.norm2 = nn.LayerNorm(width), Attention(width, fused), nn.LayerNorm(width)
-        self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+        self.norm1, self.attn, self.norm2 = (
+            nn.LayerNorm(width),
+            Attention(width, fused),
+            nn.LayerNorm(width),
+        )
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
         self.drop = nn.Dropout(0.05)
 
     def forward(self, x):
@@ -208,7 +222,10 @@ def lora(checkpointing=False):
     parts = [tokens(name, topics[key], 12) for key in ("formatstrings", "debugger", "compound")]
     x, y = torch.cat(parts), torch.cat([torch.full((len(p),), n) for n, p in enumerate(parts)])
     base = AutoModelForSequenceClassification.from_pretrained(name, num_labels=3)
-    net = get_peft_model(base, LoraConfig(r=SIZE["width"] // 8, target_modules=["query", "value"], task_type="SEQ_CLS"))
+    net = get_peft_model(
+        base,
+        LoraConfig(r=SIZE["width"] // 8, target_modules=["query", "value"], task_type="SEQ_CLS"),
+    )
     if checkpointing:
         base.gradient_checkpointing_enable({"use_reentrant": True})
         base.disable_input_require_grads()
@@ -222,5 +239,7 @@ def lora_gpt():
 
     name = "distilbert/distilgpt2"
     rows = tokens(name, " ".join(manual().split())[:60_000], 17)
-    net = get_peft_model(AutoModelForCausalLM.from_pretrained(name), LoraConfig(fan_in_fan_out=True))
+    net = get_peft_model(
+        AutoModelForCausalLM.from_pretrained(name), LoraConfig(fan_in_fan_out=True)
+    )
     return Task(Logits(net).train(), rows[:, :-1], rows[:, 1:], next_token, 1)

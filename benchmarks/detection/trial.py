@@ -51,7 +51,9 @@ def record(name, seed, width):
 
 
 def _named(case, finding):
-    if finding.kind != case.kind or (finding.severity == "info") != (case.kind == "throughput_drop"):
+    if finding.kind != case.kind or (finding.severity == "info") != (
+        case.kind == "throughput_drop"
+    ):
         return False
     if case.module is None or finding.module is None:
         return case.module == finding.module
@@ -72,7 +74,11 @@ def _loss_shows(window):
     """When the median of 20 steps is not finite, or a quarter above its best so far."""
     loss = window.series("loss")
     medians = np.median(np.lib.stride_tricks.sliding_window_view(loss.values, 20), axis=1)
-    worse = ~(medians <= np.fmin.accumulate(medians) + 0.25 * np.maximum(np.fmin.accumulate(medians), 0.1 * medians[0]))
+    worse = ~(
+        medians
+        <= np.fmin.accumulate(medians)
+        + 0.25 * np.maximum(np.fmin.accumulate(medians), 0.1 * medians[0])
+    )
     return int(loss.steps[19:][worse][0]) if worse.any() else None
 
 
@@ -86,7 +92,8 @@ def trial(name, seed, width):
         passed=any(_named(case, finding) for finding in findings) if case.kind else not serious,
         headlines=sum(finding.caused_by is None for finding in serious),
         findings=[
-            f"{f.severity} {f.kind} @{f.step} {f.module}" + (f" < {f.caused_by}" if f.caused_by else f": {f.message}")
+            f"{f.severity} {f.kind} @{f.step} {f.module}"
+            + (f" < {f.caused_by}" if f.caused_by else f": {f.message}")
             for f in findings
         ],
         seconds=time.monotonic() - began,
@@ -96,5 +103,8 @@ def trial(name, seed, width):
         result.delay = min(seen) - case.onset if seen else None
     if case.gradual and (warned := _first_seen(windows[0], {finding.kind for finding in serious})):
         shown = _loss_shows(windows[0])
-        result.lead, result.loss_showed = (shown or int(windows[0].steps[-1])) - warned, shown is not None
+        result.lead, result.loss_showed = (
+            (shown or int(windows[0].steps[-1])) - warned,
+            shown is not None,
+        )
     return result

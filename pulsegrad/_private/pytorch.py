@@ -57,7 +57,9 @@ CLIP_FUNCTION = "_clip_grads_with_norm_"
 _find("torch.nn.utils.clip_grad", CLIP_FUNCTION, "gradients may be read after clipping", None)
 GROUP_SETTER = "_update_default_pg"
 if torch.distributed.is_available():
-    _find("torch.distributed.distributed_c10d", GROUP_SETTER, "a job's last norms may be lost", None)
+    _find(
+        "torch.distributed.distributed_c10d", GROUP_SETTER, "a job's last norms may be lost", None
+    )
 _compiled: Any = _find(
     "torch._dynamo.convert_frame", "input_codes", "compiled models are not recognised", None
 )
@@ -70,7 +72,9 @@ def hidden_from_modes() -> AbstractContextManager[Any]:
 
 def is_real(tensor: Tensor) -> bool:
     """False for the stand-ins with which compilers and function transforms trace."""
-    return not (is_transformed(tensor) or type(tensor).__name__ in ("FakeTensor", "FunctionalTensor"))
+    return not (
+        is_transformed(tensor) or type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+    )
 
 
 def compiled_forward() -> bool:

@@ -5,7 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-_PACKAGES = {"transformers": "transformers", "lightning": "lightning", "pytorch_lightning": "lightning"}
+_PACKAGES = {
+    "transformers": "transformers",
+    "lightning": "lightning",
+    "pytorch_lightning": "lightning",
+}
 
 
 def framework(trainer: object) -> str | None:

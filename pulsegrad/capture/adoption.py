@@ -115,7 +115,9 @@ class Adoption:
     def _place(self, optimizer: Optimizer) -> tuple[Track, ...]:
         ids = frozenset(map(id, parameters_of(optimizer)))
         alive = [track for track in self.tracks if track.roots]
-        named = [t for t in alive if (m := t.members.get(id(optimizer))) and m.optimizer() is optimizer]
+        named = [
+            t for t in alive if (m := t.members.get(id(optimizer))) and m.optimizer() is optimizer
+        ]
         for track in alive if not named else ():
             track.refresh()
         holders = named or [track for track in alive if not ids.isdisjoint(track.layout.owners)]
@@ -170,7 +172,11 @@ class Adoption:
 
     def _reconsider(self, track: Track, optimizer: Optimizer, ids: Set[int]) -> list[Track]:
         """A second optimizer on a known model may still mean another run."""
-        others = [m for key, m in track.members.items() if m.met and (key != id(optimizer) or not m.optimizer())]
+        others = [
+            m
+            for key, m in track.members.items()
+            if m.met and (key != id(optimizer) or not m.optimizer())
+        ]
         if any(not ids.isdisjoint(member.ids) for member in others):
             if track.numbering.restarts() or _reinitialised(track):
                 self.remove(track)
@@ -181,7 +187,9 @@ class Adoption:
         theirs = {key for member in others for key in member.ids}
         if not own or not others:
             return [track]
-        mutual = any(not m.reach.isdisjoint(ids) for m in others) and not own[-1].reach.isdisjoint(theirs)
+        mutual = any(not m.reach.isdisjoint(ids) for m in others) and not own[-1].reach.isdisjoint(
+            theirs
+        )
         part = _subtree(track, ids)
         owners = track.layout.owners
         if mutual or not part or any(matches(owners.get(key, ""), [part]) for key in theirs):
@@ -198,7 +206,11 @@ class Adoption:
         return [split]
 
     def _meet(self, track: Track, optimizer: Optimizer, ids: Set[int]) -> None:
-        if not track.count and not self.automatic and not any(m.met for m in track.members.values()):
+        if (
+            not track.count
+            and not self.automatic
+            and not any(m.met for m in track.members.values())
+        ):
             self._enrol(track, optimizer, Survey())
         known = track.members.get(id(optimizer))
         if known and known.met and known.optimizer() is optimizer:
@@ -211,7 +223,9 @@ class Adoption:
         survey = self._survey() if rivals else None
         member = track.add(optimizer, survey and survey.scheduler(optimizer))
         member.met = True
-        member.replaces = any(m.started and m.type == member.type and m.ids == ids for m in rivals.values())
+        member.replaces = any(
+            m.started and m.type == member.type and m.ids == ids for m in rivals.values()
+        )
         for key, rival in rivals.items():
             if key != id(optimizer) and (rival.optimizer() is None or not rival.met):
                 del track.members[key]

@@ -62,5 +62,7 @@ def record_origin(
         spoiled = any(isinstance(value, Tensor) and origin.is_bad(value) for value in states)
         if spoiled or len(bad) > 2 or any(parameter.element_size() < 4 for parameter in bad):
             data = {"where": "optimizer", "since": previous}
-            modules = list(dict.fromkeys(layout.owners[id(p)] for p in bad if id(p) in layout.owners))
+            modules = list(
+                dict.fromkeys(layout.owners[id(p)] for p in bad if id(p) in layout.owners)
+            )
     tray.event("non_finite", modules, data)

@@ -25,23 +25,36 @@ def _table(step: int, columns: Sequence[Column]) -> Table:
 def _bad(numbers: Numbers | None, stat: str) -> list[str]:
     """The modules for which a sampled statistic is not finite."""
     columns = numbers.columns.get(stat, ()) if numbers else ()
-    return [names[i] for names, values, _ in columns for i in np.flatnonzero(~np.isfinite(values))]
+    return [
+        names[i]
+        for names, values, _ in columns
+        for i in np.flatnonzero(~np.isfinite(values)).tolist()
+    ]
 
 
-def _blame(batch: Batch, row: int, names: Sequence[str], total: float, known: Map | None) -> list[Event]:
+def _blame(
+    batch: Batch, row: int, names: Sequence[str], total: float, known: Map | None
+) -> list[Event]:
     """Events for a step in which something is not finite."""
     step, values, numbers = batch.records[row].number, batch.scalars[row], batch.numbers.get(row)
-    bad = [names[i] for i in np.flatnonzero(~np.isfinite(batch.squares[row, :-1]))]
+    bad = [names[i] for i in np.flatnonzero(~np.isfinite(batch.squares[row, :-1])).tolist()]
     # Backward spoils everything before the origin, so the last spoiled module is next to it.
     order = known.timeline.order() if known else {}
     last = sorted(bad, key=order.__getitem__)[-1:] if order.keys() >= set(bad) else bad[-1:]
     events = [Event(step, "overflow", tuple(last))] if values.get("skipped") else []
-    placed = numbers and any(e.name == "non_finite" and e.data["where"] != "buffer" for e in numbers.events)
+    placed = numbers and any(
+        e.name == "non_finite" and e.data["where"] != "buffer" for e in numbers.events
+    )
     if placed:
         return events
     if not abs(values.get("loss", 0.0)) < np.inf:
         first = _bad(numbers, "act_max")[:1]
-        return [*events, Event(step, "non_finite", tuple(first), {"where": "forward" if first else "unobserved"})]
+        return [
+            *events,
+            Event(
+                step, "non_finite", tuple(first), {"where": "forward" if first else "unobserved"}
+            ),
+        ]
     if not events and not total < np.inf:
         return [Event(step, "non_finite", tuple(last), {"where": "backward"})]
     if spoiled := _bad(numbers, "weight_norm"):

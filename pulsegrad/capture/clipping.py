@@ -71,4 +71,9 @@ def _holds(clip: Clip) -> bool:
     if clip.witness is None:
         return False
     parameter, grad, seen = clip.witness[0](), clip.witness[1](), clip.witness[2]
-    return parameter is not None and grad is not None and parameter.grad is grad and version(grad) == seen
+    return (
+        parameter is not None
+        and grad is not None
+        and parameter.grad is grad
+        and version(grad) == seen
+    )

@@ -14,6 +14,8 @@ from pulsegrad._private.pytorch import forget_forward_hook
 if TYPE_CHECKING:
     from pulsegrad.capture.track import Track
 
+_is_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]
+
 
 class ForwardHooks:
     """Hands each module's calls to the run that the module belongs to."""
@@ -45,7 +47,12 @@ class ForwardHooks:
             return
         for track in self._tracks:
             sample = track.sample
-            if sample and sample.forward and id(module) in sample.layout.names and self._sees(track):
+            if (
+                sample
+                and sample.forward
+                and id(module) in sample.layout.names
+                and self._sees(track)
+            ):
                 sample.forward.enter()
 
     def _after(self, module: nn.Module, args: Any, *rest: Any) -> None:
@@ -59,4 +66,4 @@ class ForwardHooks:
                 track.sampler.module_ran(sample, name, module, (args, kwargs, output))
 
     def _sees(self, track: Track) -> bool:
-        return self._listening() and track.in_training_mode() and not torch.jit.is_tracing()
+        return self._listening() and track.in_training_mode() and not _is_tracing()

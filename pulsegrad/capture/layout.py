@@ -50,8 +50,8 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 @lru_cache(maxsize=1024)
-def _role(kind: type) -> str:
-    for cls in kind.__mro__:
+def _role(classes: tuple[type, ...]) -> str:
+    for cls in classes:
         for role, pattern in _ROLES:
             if re.search(pattern, cls.__name__):
                 return role
@@ -125,8 +125,10 @@ class Layout:
                     parameters=sum(p.numel() for p in ready),
                     trainable=sum(p.numel() for p in trainable),
                     dtype=dtype,
-                    role=_role(type(module)),
-                    adapter=(_adapted_layer(name, own) or _holder(name, adapters)) if ready else None,
+                    role=_role(type(module).__mro__),
+                    adapter=(_adapted_layer(name, own) or _holder(name, adapters))
+                    if ready
+                    else None,
                 )
             )
         joined = " + ".join(type(root).__name__ for root in roots)

@@ -90,7 +90,9 @@ def _route(tensor: Tensor) -> tuple[Any, ...]:
         return ("odd", tensor.device, tensor.dtype)
     if not on_host(tensor):
         return ("device", tensor.device, tensor.dtype)
-    return ("large",) if tensor.numel() > _LARGE else ("half",) if tensor.dtype in _HALF else ("wide",)
+    return (
+        ("large",) if tensor.numel() > _LARGE else ("half",) if tensor.dtype in _HALF else ("wide",)
+    )
 
 
 def _reduce(route: str, tensors: list[Tensor]) -> Values:
@@ -174,7 +176,9 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
     found: dict[int, float] = {}
     with torch.no_grad():
         for ids, values in Plan(tensors).read(tensors):
-            found.update(zip(ids, values if isinstance(values, list) else values.tolist(), strict=True))
+            found.update(
+                zip(ids, values if isinstance(values, list) else values.tolist(), strict=True)
+            )
     return [found[id(tensor)] for tensor in tensors]
 
 

@@ -41,7 +41,11 @@ class Numbering:
     def restarts(self) -> bool:
         """Whether a trainer has begun to count again, which makes this another training."""
         trainer = trainers.find_trainer()
-        return self._begun and trainer is not None and trainers.steps_done(trainer) == 0 < self.last - 1
+        return (
+            self._begun
+            and trainer is not None
+            and trainers.steps_done(trainer) == 0 < self.last - 1
+        )
 
     def meet(self, optimizer: Optimizer) -> None:
         """An optimizer is about to take its first step in this run."""
@@ -52,8 +56,8 @@ class Numbering:
         if trainer:
             self.source = trainers.framework(trainer) or "count"
         # Reading a resumed, fused optimizer's count waits for the device, once.
-        elif (done := state_step(optimizer)) is not None and (done := int(done)) > 0:
-            self.last, self.source = done, "optimizer"
+        elif (done := state_step(optimizer)) is not None and (count := int(done)) > 0:
+            self.last, self.source = count, "optimizer"
 
     def same_step(self) -> bool:
         """Lightning counts one step for a batch, however many optimizers and passes it has."""

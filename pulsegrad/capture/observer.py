@@ -134,7 +134,13 @@ class Observer:
         only = args[4] if len(args) > 4 else kwargs.get("inputs")
         if only is not None:
             only = list(only.values()) if isinstance(only, Mapping) else only
-            only = [only] if isinstance(only, Tensor) else only if isinstance(only, list | tuple) else None
+            only = (
+                [only]
+                if isinstance(only, Tensor)
+                else only
+                if isinstance(only, list | tuple)
+                else None
+            )
         loss = loss_value(tensors, args[0] if args else kwargs.get("grad_tensors"))
         roots, passes, tracks = graph.roots_of(tensors), self._passes, self.adoption.tracks
         awake = [t for t in tracks if passes.count - t.after < _DORMANT or len(tracks) == 1]
@@ -156,7 +162,9 @@ class Observer:
             track.before_backward(roots, first)
         return True
 
-    def _search(self, item: Pass, roots: list[graph.Node], finite: bool, awake: list[Track]) -> None:
+    def _search(
+        self, item: Pass, roots: list[graph.Node], finite: bool, awake: list[Track]
+    ) -> None:
         """Find where a NaN was born, for the first few passes of a streak."""
         if finite:
             # Attention over padding makes NaNs that the loss leaves out.

@@ -79,7 +79,9 @@ def _written_attention(softmax: graph.Node) -> Tensor | None:
             return _largest_logit(query[:64], keys[:64], scale)
         if operation in ("Mul", "Div"):
             has_tensor = "other" in pytorch.saved_names(node)
-            factor = pytorch.saved(node, "other") if has_tensor else pytorch.saved_setting(node, "other")
+            factor = (
+                pytorch.saved(node, "other") if has_tensor else pytorch.saved_setting(node, "other")
+            )
             if factor is None or (isinstance(factor, Tensor) and factor.numel() != 1):
                 return None
             factor = factor.detach().reshape(()) if isinstance(factor, Tensor) else factor
@@ -92,7 +94,12 @@ def _written_attention(softmax: graph.Node) -> Tensor | None:
 def _broadcast(node: graph.Node) -> dict[str, str | float] | None:
     """Shapes (n, 1) and (n) make an n-by-n loss, in which every output meets every target."""
     output, target = _saved(node, "self"), _saved(node, "target")
-    if output is None or target is None or output.dim() != 2 or not 1 < len(output) == output.shape[1]:
+    if (
+        output is None
+        or target is None
+        or output.dim() != 2
+        or not 1 < len(output) == output.shape[1]
+    ):
         return None
     repeats = {tuple(stride == 0 for stride in tensor.stride()) for tensor in (output, target)}
     return {"size": len(output)} if repeats == {(True, False), (False, True)} else None
@@ -128,7 +135,11 @@ class Operations:
                 if inside and layer and modules[inside].role not in ("activation", "recurrent"):
                     sites[layer] += 1
                     final = kind != "relu" and layer == timeline.layer_before(sys.maxsize)
-                    if sites[layer] <= 8 and not final and (output := _saved(node, "result")) is not None:
+                    if (
+                        sites[layer] <= 8
+                        and not final
+                        and (output := _saved(node, "result")) is not None
+                    ):
                         conv = modules[layer].role in ("conv", "batch_norm") or output.dim() == 4
                         self._forward.units.add((layer, sites[layer]), kind, output, conv)
             elif "Attention" in operation:

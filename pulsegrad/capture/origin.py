@@ -80,7 +80,9 @@ def _birthplace(node: graph.Node) -> graph.Node:
     """Go up through operations that keep nothing to inspect, such as views and sums."""
     while not pytorch.saved_names(node) or _only_scales(node):
         sources = [n for n in graph.inputs(node) if not graph.is_leaf(n)]
-        if not sources or len(graph.inputs(node)) < len(node.next_functions) and not _only_scales(node):
+        if not sources or (
+            len(graph.inputs(node)) < len(node.next_functions) and not _only_scales(node)
+        ):
             break  # It took in a constant, which is as likely a culprit as any.
         node = max(sources, key=pytorch.node_number)
     return node
@@ -99,7 +101,8 @@ def _first_bad(nodes: Sequence[graph.Node]) -> tuple[graph.Node, str, Tensor] | 
         bad = [
             (name, tensor)
             for name, tensor in pytorch.all_saved(node)
-            if not name.startswith("running") and is_bad(tensor, "mask" not in name and _strict(node))
+            if not name.startswith("running")
+            and is_bad(tensor, "mask" not in name and _strict(node))
         ]
         if bad:  # Its inputs are older than its results.
             name, tensor = min(bad, key=lambda pair: pair[1].grad_fn is node or "result" in pair[0])
@@ -109,7 +112,10 @@ def _first_bad(nodes: Sequence[graph.Node]) -> tuple[graph.Node, str, Tensor] | 
 
 def _strict(node: graph.Node) -> bool:
     """Whether -inf is a fault in what this node saves."""
-    return not any(word in graph.operation(node) for word in ("Softmax", "Attention", "Logsumexp", "Max", *_LOSSES))
+    return not any(
+        word in graph.operation(node)
+        for word in ("Softmax", "Attention", "Logsumexp", "Max", *_LOSSES)
+    )
 
 
 def find(roots: Sequence[graph.Node]) -> Origin:
@@ -123,19 +129,26 @@ def find(roots: Sequence[graph.Node]) -> Origin:
                     return Origin("weight", graph.operation(node), id(source.variable))
                 uses.setdefault(id(source.variable), pytorch.node_number(node))
     if (found := _first_bad(nodes)) is None:
-        unseen = any("Compiled" in graph.operation(n) or "Checkpoint" in graph.operation(n) for n in nodes)
-        return Origin("unobserved" if unseen or not nodes else "loss", graph.operation(roots[0]) if roots else "")
+        unseen = any(
+            "Compiled" in graph.operation(n) or "Checkpoint" in graph.operation(n) for n in nodes
+        )
+        return Origin(
+            "unobserved" if unseen or not nodes else "loss",
+            graph.operation(roots[0]) if roots else "",
+        )
     node, name, tensor = found
     if tensor.grad_fn is None and "result" not in name:
         first_layer = sum(use <= pytorch.node_number(node) for use in uses.values()) <= 2
         if first_layer or name == "target":
-            return Origin("input", graph.operation(node), next(iter(uses), None) if first_layer else None)
+            return Origin(
+                "input", graph.operation(node), next(iter(uses), None) if first_layer else None
+            )
     elif tensor.grad_fn is not None and tensor.grad_fn is not node and "result" not in name:
         node = _birthplace(tensor.grad_fn)
-    elif len(sources := [n for n in graph.inputs(node) if not graph.is_leaf(n)]) == 1:
+    elif graph.operation(node) in ("Relu", "Tanh", "Sigmoid", "LogSoftmax"):
         # Only its result is known. A rectifier or a squash cannot have made that from finite input.
-        if graph.operation(node) in ("Relu", "Tanh", "Sigmoid", "LogSoftmax"):
-            node = _birthplace(sources[0])
+        sources = [n for n in graph.inputs(node) if not graph.is_leaf(n)]
+        node = _birthplace(sources[0]) if len(sources) == 1 else node
     number = pytorch.node_number(node)
     earlier = [(use, key) for key, use in uses.items() if use <= number]
     if not earlier:
@@ -155,8 +168,10 @@ def name(origin: Origin, layout: Layout, known: Map | None) -> tuple[str, list[s
         inside, types = known.timeline.inside(number), layout.info.by_name
         # The operation may be new since the sample, or a hook's, which runs just after its module.
         new = known.operations.get(number) != origin.operation and (inside or not origin.last)
-        if new or (inside in types and types[inside].type == "Sequential"):
-            ended = [(name, empty) for name, empty in known.timeline.ended_at(number) if name in types]
+        if new or (inside and inside in types and types[inside].type == "Sequential"):
+            ended = [
+                (name, empty) for name, empty in known.timeline.ended_at(number) if name in types
+            ]
             custom = [name for name, empty in ended if empty and not types[name].role]
             inside = next(iter(custom + [name for name, _ in ended]), inside)
         if inside is None:

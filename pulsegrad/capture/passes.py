@@ -139,7 +139,9 @@ class Passes:
             if item.number > after and item.owner is None and self._counts(item, ids)
         ]
 
-    def claim(self, owner: object, ids: Set[int], after: int, others: Sequence[Set[int]]) -> list[Pass]:
+    def claim(
+        self, owner: object, ids: Set[int], after: int, others: Sequence[Set[int]]
+    ) -> list[Pass]:
         """The passes of a step. ``others`` are the parameters of the other known models."""
         claimed = self.pending(ids, after)
         if not claimed:

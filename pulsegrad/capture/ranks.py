@@ -29,7 +29,9 @@ def _censuses(batch: Batch) -> list[Census]:
 class Follower:
     """Any rank but 0."""
 
-    def __init__(self, exchange: Exchange, sharding: Sharding, note: Callable[[Note], None]) -> None:
+    def __init__(
+        self, exchange: Exchange, sharding: Sharding, note: Callable[[Note], None]
+    ) -> None:
         self._exchange, self._sharding, self._note = exchange, sharding, note
 
     def merge(self, batches: list[Batch], patience: float | None) -> list[Batch]:
@@ -58,7 +60,9 @@ class Follower:
 class Leader:
     """Rank 0."""
 
-    def __init__(self, exchange: Exchange, sharding: Sharding, note: Callable[[Note], None]) -> None:
+    def __init__(
+        self, exchange: Exchange, sharding: Sharding, note: Callable[[Note], None]
+    ) -> None:
         self._exchange, self._sharding, self._note = exchange, sharding, note
         self._held: deque[tuple[float, Batch]] = deque()
         self._parts: dict[int, dict[int, tuple[np.ndarray, np.ndarray]]] = {}
@@ -80,7 +84,10 @@ class Leader:
             self._absent.discard(rank)
             for row, step in enumerate(message["steps"].tolist() if "steps" in message else ()):
                 if step > self._released:
-                    self._parts.setdefault(step, {})[rank] = message["places"], message["squares"][row]
+                    self._parts.setdefault(step, {})[rank] = (
+                        message["places"],
+                        message["squares"][row],
+                    )
             for step in {int(key.partition(":")[2]) for key in message if ":" in key}:
                 census = Census(step, *(message[f"{field}:{step}"] for field in _CENSUS))
                 self._censuses.setdefault(step, {})[rank] = census
@@ -113,7 +120,9 @@ class Leader:
         for row, record in enumerate(batch.records):
             parts = self._parts.pop(record.number, {})
             for places, squares in parts.values():
-                np.add.at(batch.squares[row], columns_of(batch.places, np.append(places, -1)), squares)
+                np.add.at(
+                    batch.squares[row], columns_of(batch.places, np.append(places, -1)), squares
+                )
             if missing := contributors - parts.keys():
                 batch.known[row] = False
                 ranks = some([str(rank) for rank in sorted(missing)])
@@ -149,7 +158,9 @@ class Leader:
                 alike = {r for r, c in taken.items() if np.array_equal(c.elements, own.elements)}
                 self._replicas = set(taken) if self._sharding.replicated else alike
             elif replicas := self._replicas & taken.keys():
-                gaps = [(gap, place, r) for r in replicas for place, gap in own.differences(taken[r])]
+                gaps = [
+                    (gap, place, r) for r in replicas for place, gap in own.differences(taken[r])
+                ]
                 gaps.sort(reverse=True)
                 names = [model.modules[p].name for _, p, _ in gaps if 0 <= p < len(model.modules)]
                 data = {"difference": gaps[0][0], "rank": gaps[0][2]} if gaps else {}

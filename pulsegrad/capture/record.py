@@ -26,7 +26,17 @@ class Record:
     """Values are floats, or scalar tensors that are still on their device."""
 
     __slots__ = (
-        *("bindings", "buffers", "busy", "done", "layout", "losses", "number", "on_device", "readings"),
+        *(
+            "bindings",
+            "buffers",
+            "busy",
+            "done",
+            "layout",
+            "losses",
+            "number",
+            "on_device",
+            "readings",
+        ),
         *("sampled", "settled", "stepped", "stream", "time", "tray", "values"),
     )
 

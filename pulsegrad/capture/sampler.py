@@ -81,7 +81,9 @@ class Sampler:
         hooks = hooks and "activations" not in self._off
         return Sample(layout, step, Forward(layout, self._silence) if hooks else None)
 
-    def module_ran(self, sample: Sample, name: str, module: nn.Module, call: tuple[Any, Any, Any]) -> None:
+    def module_ran(
+        self, sample: Sample, name: str, module: nn.Module, call: tuple[Any, Any, Any]
+    ) -> None:
         """From the forward hook."""
         began = time.perf_counter()
         try:
@@ -135,7 +137,9 @@ class Sampler:
             if on:
                 sample.update.gradients(scaled)
 
-    def check_wiring(self, sample: Sample, optimized: Set[int], modal: list[str], device: torch.device) -> None:
+    def check_wiring(
+        self, sample: Sample, optimized: Set[int], modal: list[str], device: torch.device
+    ) -> None:
         """Once in a step, while gradients are present."""
         with self._part(sample, "wiring") as on:
             if on:
@@ -158,8 +162,12 @@ class Sampler:
                 sample.operations.finish()
         with self._part(sample, "weights") as on:
             if on:
-                halves = any(m.trainable and m.dtype == "float16" for m in sample.layout.info.modules)
-                sample.update.finish(sample.tray, halves or bool(sample.forward and sample.forward.fp16))
+                halves = any(
+                    m.trainable and m.dtype == "float16" for m in sample.layout.info.modules
+                )
+                sample.update.finish(
+                    sample.tray, halves or bool(sample.forward and sample.forward.fp16)
+                )
                 self.landmark = sample.update.landmark()
                 if parameters:
                     defer_weight_norms(sample.tray, sample.layout, self._plans, parameters)

@@ -31,14 +31,18 @@ class Schedule:
         """Whether this step is to be sampled."""
         if self._every:
             return count == 1 or count % self._every == 0 or count in self._extra
-        return count >= self._next or count in self._extra or (count <= FIRST[-1] and count in FIRST)
+        return (
+            count >= self._next or count in self._extra or (count <= FIRST[-1] and count in FIRST)
+        )
 
     def alarm(self, count: int, pressing: bool = False) -> bool:
         """The pulse looks wrong at this step. Unless that is getting common, take a closer look."""
         self._pressing += pressing
         if count < self._calm_until and not (pressing and self._pressing < 8 + count / 200):
             return False
-        self._pause = 16 if count > self._calm_until + 4 * self._pause else min(2 * self._pause, _LONGEST)
+        self._pause = (
+            16 if count > self._calm_until + 4 * self._pause else min(2 * self._pause, _LONGEST)
+        )
         self._calm_until = count + self._pause
         self._extra = {count + 1, count + 2, count + 4, count + 10, count + 25}
         return True

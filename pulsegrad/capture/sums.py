@@ -64,7 +64,9 @@ def _fetch(records: Sequence[Record]) -> Fetched:
         for record in records:
             if record.tray:
                 record.tray.jobs = [(f, tuple(map(gathered, v))) for f, v in record.tray.jobs]
-                tensors += [t for _, values in record.tray.jobs for v in values for t in tensors_in(v)]
+                tensors += [
+                    t for _, values in record.tray.jobs for v in values for t in tensors_in(v)
+                ]
             held: list[Any] = [*record.values.values(), *record.losses]
             for parts, _, clip in record.readings:
                 held += [part.values for part in parts]
@@ -96,13 +98,18 @@ class Summer:
         fetched, start, found = _fetch(records), 0, []
         for end, record in enumerate([*records[1:], None], 1):
             first = records[start]
-            if record is None or record.layout is not first.layout or record.bindings != first.bindings:
+            if (
+                record is None
+                or record.layout is not first.layout
+                or record.bindings != first.bindings
+            ):
                 found.append(self._batch(list(records[start:end]), fetched))
                 start = end
         return found
 
     def _batch(self, records: list[Record], fetched: Fetched) -> Batch:
-        scalars, numbers = [], {}
+        scalars = []
+        numbers: dict[int, Numbers] = {}
         groups: dict[Any, tuple[list[int], list[list[float]]]] = {}
         for row, record in enumerate(records):
             values: Any = record.values
@@ -132,7 +139,7 @@ class Summer:
                     shape.append(ids)
                     if divisor != 1 or type(norms) is not list:
                         norms = (fetched.array(norms) / divisor).tolist()
-                    flat += norms  # type: ignore[arg-type]
+                    flat += norms
             rows, cells = groups.setdefault(tuple(shape), ([], []))
             rows.append(row)
             cells.append(flat)
@@ -144,9 +151,17 @@ class Summer:
             if record.buffers:
                 owners, parts = record.buffers
                 if any(not sum(fetched.listed(norms)) < np.inf for _, norms in parts):
-                    pairs = [p for ids, norms in parts for p in zip(ids, fetched.listed(norms), strict=True)]
+                    pairs = [
+                        p
+                        for ids, norms in parts
+                        for p in zip(ids, fetched.listed(norms), strict=True)
+                    ]
                     own = numbers.setdefault(row, Numbers(record.number, values))
-                    own.event("non_finite", [owners[k] for k, v in pairs if not v < np.inf], {"where": "buffer"})
+                    own.event(
+                        "non_finite",
+                        [owners[k] for k, v in pairs if not v < np.inf],
+                        {"where": "buffer"},
+                    )
         known = np.array([bool(record.readings) for record in records])
         return Batch(records, scalars, numbers, *self._add_up(records, groups), known)
 
@@ -159,7 +174,9 @@ class Summer:
         for shape in groups:
             if (plan := self._columns.get((layout, shape))) is None:
                 cut = shape.index(None)
-                plan = self._columns[layout, shape] = _Columns(layout, shape[cut + 1 :], shape[:cut])
+                plan = self._columns[layout, shape] = _Columns(
+                    layout, shape[cut + 1 :], shape[:cut]
+                )
             plans.append(plan)
         places = np.unique(np.concatenate([plan.places for plan in plans]))
         places = places[places >= 0]
@@ -167,9 +184,12 @@ class Summer:
         seen = np.zeros(squares.shape, dtype=np.bool_)
         for plan, (rows, cells) in zip(plans, groups.values(), strict=True):
             if len(plan.take):
-                where = np.ix_(rows, columns_of(places, plan.places))
+                where = np.ix_(np.array(rows), columns_of(places, plan.places))
                 norms = np.array(cells)[:, plan.take]
-                squares[where], seen[where] = np.add.reduceat(norms * norms, plan.starts, axis=1), True
+                squares[where], seen[where] = (
+                    np.add.reduceat(norms * norms, plan.starts, axis=1),
+                    True,
+                )
         return places, squares, seen
 
 

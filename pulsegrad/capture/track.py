@@ -157,7 +157,9 @@ class Track:
         found = parameters_of(optimizer)
         return [p for p in found if id(p) in self.layout.ids] if self.shares_optimizer else found
 
-    def before_backward(self, roots: Sequence[graph.Node], first: Callable[[], bool] | None) -> None:
+    def before_backward(
+        self, roots: Sequence[graph.Node], first: Callable[[], bool] | None
+    ) -> None:
         """``first`` is given if the pass concerns this model: is it the first of a step?"""
         if (record := self._open) is not None:
             if record.busy or (not record.settled and self.numbering.same_step()):
@@ -379,7 +381,9 @@ def _readings(
         if id(optimizer) in clip.used or clip.ids.isdisjoint(plan.ids):
             continue
         clip.used.add(id(optimizer))
-        readings.append(Reading(clip.parts, bool(scale) and key_of(optimizer) not in clip.unscaled, clip))
+        readings.append(
+            Reading(clip.parts, bool(scale) and key_of(optimizer) not in clip.unscaled, clip)
+        )
         if clip.ids >= plan.ids:
             return readings
         parameters = [parameter for parameter in parameters if id(parameter) not in clip.ids]

@@ -36,14 +36,16 @@ class _Segments:
         self._stands_for = np.array(sizes) / np.array(lengths)
         self.main = np.repeat(np.diff(self._module, prepend=-1) != 0, lengths)
         """The elements of each module's first parameter, which is its weight."""
-        self.size = np.bincount(self._module, sizes)
+        self.size = np.bincount(self._module, sizes).astype(np.float64)
 
     def sum(self, values: Any) -> Floats:
         """The estimated sum over all of each module's elements."""
         sums = np.add.reduceat(values, self._starts, dtype=np.float64) * self._stands_for
         return np.bincount(self._module, sums).astype(np.float64)
 
-    def ratio(self, numbers: Numbers, stat: str, top: Floats, bottom: Floats, root: bool = False) -> None:
+    def ratio(
+        self, numbers: Numbers, stat: str, top: Floats, bottom: Floats, root: bool = False
+    ) -> None:
         """Record top over bottom, or its root, for the modules that have a bottom."""
         ratio = top / bottom
         numbers.column(stat, self.modules, np.sqrt(ratio) if root else ratio, bottom != 0)
@@ -54,7 +56,9 @@ def _histogram(numbers: Numbers, stat: str, values: Floats) -> None:
     finite = finite[np.abs(finite) < 1e300]
     if len(finite) and np.ptp(finite) > 1e-9 * np.abs(finite).max():
         counts, edges = np.histogram(finite, 32)
-        histogram = Histogram(numbers.step, stat, None, tuple(edges.tolist()), tuple(counts.tolist()))
+        histogram = Histogram(
+            numbers.step, stat, None, tuple(edges.tolist()), tuple(counts.tolist())
+        )
         numbers.histograms.append(histogram)
 
 
@@ -182,7 +186,9 @@ def _update_stats(
         numbers.scalar("update_ratio", np.sqrt(moved.sum() / weight.sum()))
     # A bias near zero moves even when the gain beside it, near one, cannot.
     pushed = (grads != 0) & segments.main
-    segments.ratio(numbers, "update_lost_frac", segments.sum(pushed & (after == before)), segments.sum(pushed))
+    segments.ratio(
+        numbers, "update_lost_frac", segments.sum(pushed & (after == before)), segments.sum(pushed)
+    )
 
 
 def _adam_stats(

@@ -123,8 +123,12 @@ def mode_dependent(layout: Layout) -> list[str]:
         name
         for name, module in layout.modules()
         if (role := layout.info.by_name[name].role) == "batch_norm"
-        or (role == "dropout" and getattr(module, "p", 1))
-        or (role in ("attention", "recurrent") and isinstance(p := getattr(module, "dropout", 0), float) and p)
+        or (role == "dropout" and getattr(module, "p", True))
+        or (
+            role in ("attention", "recurrent")
+            and isinstance(p := getattr(module, "dropout", 0), float)
+            and p
+        )
     ]
 
 

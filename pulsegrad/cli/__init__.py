@@ -18,13 +18,14 @@ __all__ = ["main"]
 
 
 class _Commands(click.Group):
-    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        if args[0] not in self.commands and not args[0].startswith("-"):
-            offered = plugins.load().offered("commands")
-            self.commands = {str(item.name): item for item in offered.values()} | dict(self.commands)
-            if args[0] not in self.commands:
-                ctx.fail(f"No such command {args[0]!r}. {hint(args[0], self.commands)}")
-        return super().resolve_command(ctx, args)
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in self.commands or cmd_name.startswith("-") or ctx.resilient_parsing:
+            return self.commands.get(cmd_name)
+        offered = {str(item.name): item for item in plugins.load().offered("commands").values()}
+        if cmd_name not in offered:
+            ctx.fail(f"No such command {cmd_name!r}. {hint(cmd_name, [*self.commands, *offered])}")
+        command: click.Command = offered[cmd_name]
+        return command
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

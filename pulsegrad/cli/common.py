@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from pulsegrad.store import StoredRun
 
 run_argument = click.argument("run", required=False)
-dir_option = click.option("--dir", "folder", metavar="PATH", help="The store, if not PULSEGRAD_DIR.")
+dir_option = click.option(
+    "--dir", "folder", metavar="PATH", help="The store, if not PULSEGRAD_DIR."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -41,7 +43,9 @@ def print_json(**content: Any) -> None:
     click.echo(document(**content))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], folds: Sequence[str] = ()) -> None:
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[Any]], folds: Sequence[str] = ()
+) -> None:
     """Plain columns. Those named in ``folds`` wrap when the terminal is narrow."""
     from rich.table import Table
     from rich.text import Text

@@ -17,7 +17,9 @@ from pulsegrad.errors import StoreError
 @click.option("--limit", type=click.IntRange(1), default=5, show_default=True)
 @dir_option
 @json_option
-def recommend(symptom: tuple[str, ...], run: str | None, limit: int, folder: str | None, as_json: bool) -> None:
+def recommend(
+    symptom: tuple[str, ...], run: str | None, limit: int, folder: str | None, as_json: bool
+) -> None:
     """Rank detectors and diagnostics for a symptom in your own words, or for a run."""
     from pulsegrad.guide.catalogue import entries
     from pulsegrad.guide.recommend import recommend as rank
@@ -29,7 +31,9 @@ def recommend(symptom: tuple[str, ...], run: str | None, limit: int, folder: str
     if stored is None and " " not in text:  # One word may be a run's name or id.
         with suppress(StoreError):
             named = open_run(text, folder)
-            if text in ("latest", named.run.name) or (len(text) > 4 and named.run.id.startswith(text)):
+            if text in ("latest", named.run.name) or (
+                len(text) > 4 and named.run.id.startswith(text)
+            ):
                 stored, text = named, ""
     findings = judge(stored.run, stored.findings).ordered if stored else []
     found = rank(text, entries(plugins.load()), findings, limit)
@@ -39,13 +43,21 @@ def recommend(symptom: tuple[str, ...], run: str | None, limit: int, folder: str
     out = console()
     for place, item in enumerate(found, 1):
         out.print(*wrapped(f"{item.name} ({item.type})", out.width, 3, 1, f"{place}.", "bold"))
-        for line in (item.why[0].upper() + item.why[1:] if stored else "", item.meaning, f"Try: {item.remedy}"):
+        for line in (
+            item.why[0].upper() + item.why[1:] if stored else "",
+            item.meaning,
+            f"Try: {item.remedy}",
+        ):
             if line:
                 out.print(*wrapped(line, out.width, 3, 4), sep="\n")
     if found:
         out.print("\nMore: `pug explain NAME`, and `pug integration NAME` for the code.")
     else:
-        out.print("Nothing fits that. `pug explain` lists all." if text else "That run has no findings. Describe the symptom.")
+        out.print(
+            "Nothing fits that. `pug explain` lists all."
+            if text
+            else "That run has no findings. Describe the symptom."
+        )
 
 
 @click.command()
@@ -70,7 +82,9 @@ def explain(name: str | None, as_json: bool) -> None:
     out.print(*wrapped(f"{entry.name} ({entry.type})", out.width, 0, 1, style="bold"))
     settings = ", ".join(f"{key} = {value}" for key, value in entry.settings.items())
     texts = entry.meaning, entry.signal, entry.limits, entry.remedy, settings, ", ".join(entry.next)
-    for label, text in zip(("Meaning", "Signal", "Limits", "Remedy", "Settings", "Next"), texts, strict=True):
+    for label, text in zip(
+        ("Meaning", "Signal", "Limits", "Remedy", "Settings", "Next"), texts, strict=True
+    ):
         if text:
             out.print(*wrapped(text, out.width, 10, 20, label), sep="\n")
 
@@ -78,7 +92,9 @@ def explain(name: str | None, as_json: bool) -> None:
 @click.command()
 @click.argument("tool")
 @click.option(
-    "--framework", type=click.Choice(["pytorch", "huggingface", "lightning"], case_sensitive=False), default="pytorch"
+    "--framework",
+    type=click.Choice(["pytorch", "huggingface", "lightning"], case_sensitive=False),
+    default="pytorch",
 )
 @json_option
 def integration(tool: str, framework: str, as_json: bool) -> None:

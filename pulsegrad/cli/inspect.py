@@ -23,7 +23,9 @@ from pulsegrad.text import count, hint, number, plain, some
 @click.option("--run", "named", metavar="RUN", help="The same as giving RUN.")
 @dir_option
 @json_option
-def show(module: str, run: str | None, named: str | None, folder: str | None, as_json: bool) -> None:
+def show(
+    module: str, run: str | None, named: str | None, folder: str | None, as_json: bool
+) -> None:
     """Show one module's history. The end of its name will do."""
     from pulsegrad.report.blocks import roll_up
     from pulsegrad.report.terminal import finding_lines, sparkline
@@ -33,8 +35,16 @@ def show(module: str, run: str | None, named: str | None, folder: str | None, as
     fits = [module] if module in known else [name for name in known if name.endswith(f".{module}")]
     if len(fits) != 1:
         close = hint(module, known)
-        advice = f"It fits {some(fits)}." if fits else close if close.startswith("Did") else f"It has {some([*known], 8)}."
-        raise click.ClickException(plain(f"No single module {module!r} in run {stored.run.name}. {advice}"))
+        advice = (
+            f"It fits {some(fits)}."
+            if fits
+            else close
+            if close.startswith("Did")
+            else f"It has {some([*known], 8)}."
+        )
+        raise click.ClickException(
+            plain(f"No single module {module!r} in run {stored.run.name}. {advice}")
+        )
     name = fits[0]
     history = {stat: stored.series(stat, name) for stat in stored.module_stats()}
     if inside := {other: name for other in known if other.startswith(f"{name}.")}:
@@ -46,14 +56,25 @@ def show(module: str, run: str | None, named: str | None, folder: str | None, as
         print_json(run=stored.run.id, module=known[name], series=history, findings=found)
         return
     out, info = console(), known[name]
-    out.print(plain(f"{name}: {info.type}, {info.trainable:,} of its own {count(info.parameters, 'parameter')} trainable"))
+    out.print(
+        plain(
+            f"{name}: {info.type}, {info.trainable:,} of its own "
+            f"{count(info.parameters, 'parameter')} trainable"
+        )
+    )
     for finding in found:
         out.print(*finding_lines(finding, out.width, 3), sep="\n")
     unicode = out.encoding.startswith("utf")
     print_table(
         ["STAT", "HISTORY", "FIRST", "LAST", "STEPS"],
         (
-            (stat, sparkline(s.values, 20, unicode), number(s.values[0]), number(s.values[-1]), f"{s.steps[0]}-{s.steps[-1]}")
+            (
+                stat,
+                sparkline(s.values, 20, unicode),
+                number(s.values[0]),
+                number(s.values[-1]),
+                f"{s.steps[0]}-{s.steps[-1]}",
+            )
             for stat, s in history.items()
         ),
     )
@@ -64,21 +85,42 @@ def show(module: str, run: str | None, named: str | None, folder: str | None, as
 @click.argument("b")
 @dir_option
 @json_option
-@click.option("--tolerance", type=click.FloatRange(0), default=1e-6, show_default=True, help="Relative.")
+@click.option(
+    "--tolerance", type=click.FloatRange(0), default=1e-6, show_default=True, help="Relative."
+)
 def diff(a: str, b: str, folder: str | None, as_json: bool, tolerance: float) -> None:
     """Find the step and the modules at which two runs part."""
     from pulsegrad.report.diff import common_steps, module_gaps, run_gaps
 
     left, right = open_run(a, folder), open_run(b, folder)
     overall, modules = run_gaps(left, right, tolerance), module_gaps(left, right, tolerance)
-    step, shared = min((gap.step for gap in (*overall, *modules)), default=None), common_steps(left, right)
+    step, shared = (
+        min((gap.step for gap in (*overall, *modules)), default=None),
+        common_steps(left, right),
+    )
     if as_json:
-        print_json(a=left.run.id, b=right.run.id, common_steps=shared, step=step, stats=overall, modules=modules)
+        print_json(
+            a=left.run.id,
+            b=right.run.id,
+            common_steps=shared,
+            step=step,
+            stats=overall,
+            modules=modules,
+        )
     elif step is None:
-        click.echo(f"The runs agree over {count(shared, 'common step')}." if shared else "The runs have no step in common.")
+        click.echo(
+            f"The runs agree over {count(shared, 'common step')}."
+            if shared
+            else "The runs have no step in common."
+        )
     else:
-        click.echo(f"The runs part at step {step:,}. Modules are compared at the steps that both sampled.")
-        rows = [(g.step, g.module or "(run)", g.stat, f"{g.a:.6g}", f"{g.b:.6g}") for g in (*overall, *modules[:12])]
+        click.echo(
+            f"The runs part at step {step:,}. Modules are compared at the steps that both sampled."
+        )
+        rows = [
+            (g.step, g.module or "(run)", g.stat, f"{g.a:.6g}", f"{g.b:.6g}")
+            for g in (*overall, *modules[:12])
+        ]
         print_table(["STEP", "MODULE", "STAT", "A", "B"], rows, folds=["MODULE"])
         if len(modules) > 12:
             click.echo(f"... and {count(len(modules) - 12, 'more module')}; --json has all.")
@@ -88,9 +130,18 @@ def diff(a: str, b: str, folder: str | None, as_json: bool, tolerance: float) ->
 @run_argument
 @dir_option
 @json_option
-@click.option("--detector", "-d", "names", multiple=True, metavar="NAME", help="Only this one; may be repeated.")
+@click.option(
+    "--detector",
+    "-d",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    help="Only this one; may be repeated.",
+)
 @click.option("--save", is_flag=True, help="Replace the stored findings with these.")
-def replay(run: str | None, folder: str | None, as_json: bool, names: tuple[str, ...], save: bool) -> None:
+def replay(
+    run: str | None, folder: str | None, as_json: bool, names: tuple[str, ...], save: bool
+) -> None:
     """Run today's detectors over a stored run."""
     from pulsegrad.pipeline.replay import replay_run, save_findings
     from pulsegrad.settings import load_settings
@@ -100,17 +151,32 @@ def replay(run: str | None, folder: str | None, as_json: bool, names: tuple[str,
     if save:
         save_findings(stored, result)
     if as_json:
-        print_json(run=stored.run.id, findings=result.findings, missing=result.missing, failures=result.failures, saved=save)
+        print_json(
+            run=stored.run.id,
+            findings=result.findings,
+            missing=result.missing,
+            failures=result.failures,
+            saved=save,
+        )
         return
     show_findings(stored.run, result.findings)
     out = console()
     out.print()
     if lacking := sorted({stat for stats in result.missing.values() for stat in stats}):
-        out.print(plain(f"The store lacks {', '.join(lacking)}; these are read by {', '.join(result.missing)}."))
+        out.print(
+            plain(
+                f"The store lacks {', '.join(lacking)}; these are read by "
+                f"{', '.join(result.missing)}."
+            )
+        )
     for name, error in result.failures.items():
         out.print(plain(f"{name} failed: {error}"))
     out.print("Per-module values are stored only for sampled steps, and around findings.")
-    out.print("The stored findings were replaced." if save else "Nothing was changed; --save keeps these findings.")
+    out.print(
+        "The stored findings were replaced."
+        if save
+        else "Nothing was changed; --save keeps these findings."
+    )
 
 
 COMMANDS = (show, diff, replay)

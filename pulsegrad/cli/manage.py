@@ -22,7 +22,9 @@ def _execute(script: str) -> None:
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("--name", help="The run's name.")
 @click.option("--sinks", help="Such as wandb,tensorboard or auto.")
-@click.option("--profile", is_flag=True, default=None, help="Keep a profiler trace in case it dies.")
+@click.option(
+    "--profile", is_flag=True, default=None, help="Keep a profiler trace in case it dies."
+)
 @dir_option
 @click.argument("script", type=click.Path(exists=True))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
@@ -51,8 +53,18 @@ def run_script(
 @click.command()
 @run_argument
 @dir_option
-@click.option("--to", required=True, type=click.Choice(["wandb", "mlflow", "tensorboard"], case_sensitive=False))
-@click.option("--set", "options", multiple=True, metavar="KEY=VALUE", help="A setting of the sink, such as log_dir=runs.")
+@click.option(
+    "--to",
+    required=True,
+    type=click.Choice(["wandb", "mlflow", "tensorboard"], case_sensitive=False),
+)
+@click.option(
+    "--set",
+    "options",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="A setting of the sink, such as log_dir=runs.",
+)
 def sync(run: str | None, folder: str | None, to: str, options: tuple[str, ...]) -> None:
     """Send a stored run to a tracker. Sending twice duplicates nothing."""
     from rich.console import Console
@@ -71,9 +83,16 @@ def sync(run: str | None, folder: str | None, to: str, options: tuple[str, ...])
         try:
             where = sink.sync(stored, partial(progress.advance, task))
         except Exception as error:
-            raise click.ClickException(plain(f"Sending failed, and can be tried again: {describe(error)}")) from error
+            raise click.ClickException(
+                plain(f"Sending failed, and can be tried again: {describe(error)}")
+            ) from error
         progress.update(task, completed=stored.run.steps or 1)
-    click.echo(plain(f"Sent {count(stored.run.steps, 'step')} and {count(len(stored.findings), 'finding')} to {where}"))
+    click.echo(
+        plain(
+            f"Sent {count(stored.run.steps, 'step')} and {count(len(stored.findings), 'finding')} "
+            f"to {where}"
+        )
+    )
 
 
 @click.command()
@@ -98,7 +117,9 @@ def rm(runs: tuple[str, ...], folder: str | None, yes: bool) -> None:
         try:
             remove(root, entry)
         except OSError as error:
-            raise click.ClickException(f"Cannot delete run {entry.id}: {error.strerror}.") from error
+            raise click.ClickException(
+                f"Cannot delete run {entry.id}: {error.strerror}."
+            ) from error
     click.echo(f"Deleted {count(len(entries), 'run')}.")
 
 

@@ -52,7 +52,10 @@ def plugins(context: click.Context, as_json: bool) -> None:
         return
     out = console()
     for item in found:
-        out.print(plain(f"{item['name']} ({item['package']} {item['version']}): {item['status']}"), style="bold")
+        out.print(
+            plain(f"{item['name']} ({item['package']} {item['version']}): {item['status']}"),
+            style="bold",
+        )
         for label in ("error", *groups):
             if text := item[label]:
                 text = text if isinstance(text, str) else ", ".join(text)
@@ -61,7 +64,13 @@ def plugins(context: click.Context, as_json: bool) -> None:
 
 @plugins.command()
 @click.argument("name")
-@click.option("--dir", "parent", type=click.Path(file_okay=False, path_type=Path), default=Path(), help="Where to put it.")
+@click.option(
+    "--dir",
+    "parent",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=Path(),
+    help="Where to put it.",
+)
 def new(name: str, parent: Path) -> None:
     """Write a package with a detector and its test, in a new folder NAME."""
     from importlib.resources import files
@@ -69,12 +78,18 @@ def new(name: str, parent: Path) -> None:
 
     kind = re.sub(r"[-_ .]+", "_", name.strip().lower()).removeprefix("pulsegrad_")
     if not re.fullmatch(r"[a-z]([a-z0-9_]*[a-z0-9])?", kind) or keyword.iskeyword(kind):
-        raise click.UsageError(f"{name!r} cannot name a package. Use letters, digits and dashes, as in my-check.")
+        raise click.UsageError(
+            f"{name!r} cannot name a package. Use letters, digits and dashes, as in my-check."
+        )
     if kind in load().offered("detectors"):
         raise click.UsageError(f"There is already a detector named {kind}. Choose another name.")
     if (folder := parent / name.strip()).exists():
         raise click.ClickException(f"{plain(folder)} exists already. Nothing was written.")
-    words = {"kind": kind, "module": f"pulsegrad_{kind}", "cls": kind.title().replace("_", "") + "Detector"}
+    words = {
+        "kind": kind,
+        "module": f"pulsegrad_{kind}",
+        "cls": kind.title().replace("_", "") + "Detector",
+    }
     words["package"] = words["module"].replace("_", "-")
     try:
         for target, source in _TEMPLATES.items():
@@ -85,7 +100,9 @@ def new(name: str, parent: Path) -> None:
     except OSError as error:
         raise click.ClickException(f"Cannot write {plain(folder)}: {error.strerror}.") from error
     where = shlex.quote(str(folder.absolute()))
-    click.echo(f"Wrote {where}. Next:\n  pip install -e {where}\n  pytest {where}\n  pug replay -d {kind}")
+    click.echo(
+        f"Wrote {where}. Next:\n  pip install -e {where}\n  pytest {where}\n  pug replay -d {kind}"
+    )
 
 
 COMMANDS = (plugins,)

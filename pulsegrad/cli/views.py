@@ -41,23 +41,41 @@ def ls(folder: str | None, as_json: bool) -> None:
     runs = [(entry.run, judge(entry.run, entry.findings)) for entry in entries if entry.run]
     damaged = [{"id": e.id, "dir": e.folder, "error": e.damage} for e in entries if e.damage]
     if as_json:
-        print_json(runs=[run_json(r) | {"health": v.health, "verdict": v.line} for r, v in runs], damaged=damaged)
+        print_json(
+            runs=[run_json(r) | {"health": v.health, "verdict": v.line} for r, v in runs],
+            damaged=damaged,
+        )
         return
     if not entries:
-        click.echo(f"No runs in {plain(root)} yet. Add pug.init() to a training script, and run it.")
+        click.echo(
+            f"No runs in {plain(root)} yet. Add pug.init() to a training script, and run it."
+        )
         return
     groups: dict[str, list[Any]] = {}
     for run, verdict in runs:
         groups.setdefault(run.group or run.id, []).append((run, verdict))
     out = console()
     room = max(12, min(out.width - 56, max((len(run.name) + 7 for run, _ in runs), default=0)))
-    lines = [Text(f"{'ID':<9}{'NAME':<{room + 1}}{'STATUS':<12}{'STEPS':>8}  {'HEALTH':<10}STARTED", "bold")]
+    lines = [
+        Text(
+            f"{'ID':<9}{'NAME':<{room + 1}}{'STATUS':<12}{'STEPS':>8}  {'HEALTH':<10}STARTED",
+            "bold",
+        )
+    ]
     for members in groups.values():
         for place, (run, verdict) in enumerate(sorted(members, key=lambda pair: pair[0].rank)):
-            name = f"  rank {run.rank}" if place else f"{run.name} rank {run.rank}" if run.group else run.name
+            name = (
+                f"  rank {run.rank}"
+                if place
+                else f"{run.name} rank {run.rank}"
+                if run.group
+                else run.name
+            )
             started = time.strftime("%b %d %H:%M", time.localtime(run.started))
             first = f"{run.id:<9}{clipped(plain(name), room, pad=True)} {run.status:<12}{run.steps:>8,}  "
-            lines.append(Text.assemble(first, (f"{verdict.health:<10}", STYLES[verdict.health]), started))
+            lines.append(
+                Text.assemble(first, (f"{verdict.health:<10}", STYLES[verdict.health]), started)
+            )
     if out.is_terminal:
         out.print(Text("\n").join(lines), soft_wrap=True)
     else:
@@ -96,7 +114,9 @@ def summary(run: str | None, folder: str | None, as_json: bool, follow: bool) ->
             while view.run.status == "running":
                 if out.is_terminal:
                     live.update(draw(), refresh=True)
-                elif shown != (shown := (view.verdict.health, [f.id for f in view.verdict.ordered])):
+                elif shown != (
+                    shown := (view.verdict.health, [f.id for f in view.verdict.ordered])
+                ):
                     out.print(draw(), "")  # In a pipe, only when the findings change.
                 time.sleep(1)
                 view = overview(StoredRun(where))
@@ -139,7 +159,11 @@ def findings(run: str | None, folder: str | None, as_json: bool, fail_on: str | 
 
 def _inert(cell: str) -> str:
     """So that a spreadsheet does not take a name for a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+    return (
+        f"'{cell}"
+        if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+        else cell
+    )
 
 
 def _write_csv(stored: StoredRun) -> None:
@@ -147,13 +171,17 @@ def _write_csv(stored: StoredRun) -> None:
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["step", "module", "stat", "value"])
-    writer.writerows([r["step"], _inert(r["module"]), _inert(r["stat"]), r["value"]] for r in stored.rows())
+    writer.writerows(
+        [r["step"], _inert(r["module"]), _inert(r["stat"]), r["value"]] for r in stored.rows()
+    )
 
 
 @click.command()
 @run_argument
 @dir_option
-@click.option("--format", "kind", type=click.Choice(["jsonl", "csv"], case_sensitive=False), default="jsonl")
+@click.option(
+    "--format", "kind", type=click.Choice(["jsonl", "csv"], case_sensitive=False), default="jsonl"
+)
 def export(run: str | None, folder: str | None, kind: str) -> None:
     """Print every stored value as step, module, stat and value."""
     from pulsegrad.codec import dumps
@@ -168,7 +196,12 @@ def export(run: str | None, folder: str | None, kind: str) -> None:
 @click.command()
 @run_argument
 @dir_option
-@click.option("--output", "-o", type=click.Path(dir_okay=False, allow_dash=True), help="A file, or - for stdout.")
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, allow_dash=True),
+    help="A file, or - for stdout.",
+)
 def report(run: str | None, folder: str | None, output: str | None) -> None:
     """Write a run as one HTML page that needs no network."""
     from pulsegrad.report.html import render

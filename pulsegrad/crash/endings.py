@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 import torch
 
 from pulsegrad._private.python import child_exit_code
-from pulsegrad.swap import swap
 from pulsegrad.records import Status
 from pulsegrad.store import evidence, paths
+from pulsegrad.swap import swap
 from pulsegrad.text import describe
 
 Ending = tuple[Status, str | None]
@@ -31,7 +31,10 @@ def judge(error: BaseException | None) -> Ending:
         if error.code in (0, None):
             return Status.COMPLETED, None
         code = f"exit code {error.code}" if isinstance(error.code, int) else f"exit: {error.code}"
-        return Status.CRASHED, f"{code} after {describe(error.__context__)}" if error.__context__ else code
+        return (
+            Status.CRASHED,
+            f"{code} after {describe(error.__context__)}" if error.__context__ else code,
+        )
     if isinstance(error, KeyboardInterrupt):
         return Status.INTERRUPTED, "KeyboardInterrupt"
     return (Status.COMPLETED, None) if error is None else (Status.CRASHED, describe(error))
@@ -76,7 +79,11 @@ class Endings:
             return last
         if code := child_exit_code():
             return self.error or SystemExit(code)
-        return self.error if not isinstance(self.error, SystemExit) or _reached_the_top(self.error) else None
+        return (
+            self.error
+            if not isinstance(self.error, SystemExit) or _reached_the_top(self.error)
+            else None
+        )
 
 
 def write_traceback(folder: Path, error: BaseException) -> None:
@@ -86,8 +93,15 @@ def write_traceback(folder: Path, error: BaseException) -> None:
     words = describe(error).lower()
     if any(sign in words for sign in ("memoryerror", "out of memory", "allocate memory")):
         lines = [describe(error), ""]
-        for path, keys in (("/proc/self/status", ("Vm", "Rss")), ("/proc/meminfo", ("Mem", "Swap"))):
-            lines += [line for line in evidence.read_text(Path(path)).splitlines() if line.startswith(keys)]
+        for path, keys in (
+            ("/proc/self/status", ("Vm", "Rss")),
+            ("/proc/meminfo", ("Mem", "Swap")),
+        ):
+            lines += [
+                line
+                for line in evidence.read_text(Path(path)).splitlines()
+                if line.startswith(keys)
+            ]
         if torch.cuda.is_initialized():
             lines += ["", torch.cuda.memory_summary()]
         paths.write_whole(folder / evidence.MEMORY, "\n".join(lines) + "\n")

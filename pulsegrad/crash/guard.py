@@ -84,7 +84,9 @@ class Guard:
             self.ranks_known()
             lacks = settings.profile and profiler.lacks()
             if lacks:
-                self._host.note(Note("coverage", "profile", f"no trace is kept: this torch lacks {lacks}"))
+                self._host.note(
+                    Note("coverage", "profile", f"no trace is kept: this torch lacks {lacks}")
+                )
             rescues = bool(settings.profile and not lacks)
             if settings.crash_guard:
                 self._stacks = Stacks(folder, self._undo, defer_sigterm=rescues)
@@ -102,7 +104,11 @@ class Guard:
         rank, size = self._host.ranks()
         launch = [os.environ.get(name, "") for name in _JOB_VARIABLES]
         job = "/".join(launch) if any(launch) else f"{socket.gethostname()}/{os.getppid()}"
-        about = self._about | {"host": socket.gethostname(), "pid": os.getpid(), "started": self._started}
+        about = self._about | {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "started": self._started,
+        }
         about |= {"rank": rank, "world_size": size, "records": self._host.records}
         with suppress(OSError):
             text = json.dumps(about | {"job": job if size > 1 else None})
@@ -189,7 +195,9 @@ class Guard:
     def _note_progress(self) -> None:
         if self._folder and self._host.ranks()[1] > 1:
             with suppress(OSError):
-                paths.write_whole(self._folder / evidence.PROGRESS, json.dumps({"step": self._step}))
+                paths.write_whole(
+                    self._folder / evidence.PROGRESS, json.dumps({"step": self._step})
+                )
 
     def _while_quiet(self, before: float, quiet: float) -> None:
         assert self._folder is not None
@@ -198,7 +206,9 @@ class Guard:
             self._note_progress()
             self._save_flight()
         thread = self._endings.thread or 0
-        if finding := self._stall.look(thread, quiet - before, self._step, profiler.group_timeout()):
+        if finding := self._stall.look(
+            thread, quiet - before, self._step, profiler.group_timeout()
+        ):
             self._keep = True
             with suppress(OSError), open(self._folder / evidence.STALL, "w") as file:
                 faulthandler.dump_traceback(file)
@@ -209,7 +219,10 @@ class Guard:
         if not (self._rescue and self._stacks and self._folder):
             return
         try:
-            number, size = self._rescue.fatal_signal(), (self._folder / evidence.SIGTERM).stat().st_size
+            number, size = (
+                self._rescue.fatal_signal(),
+                (self._folder / evidence.SIGTERM).stat().st_size,
+            )
         except OSError:  # The store has been deleted.
             return
         if number is None and size == self._sigterms:
@@ -226,7 +239,9 @@ class Guard:
 
     def trains_elsewhere(self) -> bool:
         """Whether training goes on in a thread that the process will wait for."""
-        others = [t for t in threading.enumerate() if t is not threading.main_thread() and not t.daemon]
+        others = [
+            t for t in threading.enumerate() if t is not threading.main_thread() and not t.daemon
+        ]
         return any(thread.ident == self._endings.thread or not self._steps for thread in others)
 
     def ending_by(self, error: BaseException | None) -> Ending:

@@ -27,7 +27,9 @@ _PARKED = (signal.SIGABRT, signal.SIGSEGV)
 class Rescue:
     """Only with ``profile``."""
 
-    def __init__(self, folder: Path, undo: ExitStack, stacks: Stacks, snapshot: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Path, undo: ExitStack, stacks: Stacks, snapshot: Callable[[], None]
+    ) -> None:
         self._folder, self._pid = folder, os.getpid()
         self._libc = ctypes.CDLL(None)
         self._saved = {number: ctypes.create_string_buffer(256) for number in _PARKED}
@@ -67,7 +69,13 @@ class Rescue:
         if not (self._folder / evidence.STACKS).stat().st_size:
             return None
         first_line = evidence.read_text(self._folder / evidence.STACKS).partition("\n")[0]
-        return signal.SIGSEGV if "Segmentation" in first_line else signal.SIGABRT if "Aborted" in first_line else None
+        return (
+            signal.SIGSEGV
+            if "Segmentation" in first_line
+            else signal.SIGABRT
+            if "Aborted" in first_line
+            else None
+        )
 
     def let_go(self, number: signal.Signals) -> None:
         """Have the process die as it would have, earlier handlers included."""

@@ -50,7 +50,8 @@ class Rolling:
         self._previous: Any = None
         self._position = self._windows = 0
         self._annotations: dict[int, record_function] = {}
-        self._enter, self._exit = record_function.__enter__, record_function.__exit__
+        self._enter: Callable[..., Any] = record_function.__enter__
+        self._exit: Callable[..., Any] = record_function.__exit__
         if self._on and threading.current_thread() is not threading.main_thread():
             self._give_up("init() ran off the main thread, so no rolling profile is kept")
         if self._on and profiler.user_has_one():

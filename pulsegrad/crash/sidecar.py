@@ -33,7 +33,9 @@ def deadline(parent: int, seconds: float, stacks: str, sigterm: str, marker: str
     """The marker exists while SIGTERM is meant to be fatal, and is as long as its file then was."""
     due = None
     while os.getppid() == parent:
-        if due is None and (_size(stacks) or (os.path.exists(marker) and _size(sigterm) > _size(marker))):
+        if due is None and (
+            _size(stacks) or (os.path.exists(marker) and _size(sigterm) > _size(marker))
+        ):
             due = time.monotonic() + seconds
         if due is not None and time.monotonic() > due:
             os.kill(parent, signal.SIGKILL)

@@ -73,7 +73,7 @@ class Stacks:
         self.enable()
         if hasattr(faulthandler, "register"):
             theirs = _users_file()
-            registered = faulthandler.unregister(signal.SIGTERM)
+            registered = faulthandler.unregister(signal.SIGTERM)  # type: ignore[func-returns-value]
             self._sigterm = _Outlet(folder / evidence.SIGTERM, theirs if registered else None)
             self._register()
         swap(undo, faulthandler, "enable", self._enabled_by_user)
@@ -113,7 +113,9 @@ class Stacks:
     def release_sigterm(self) -> bool:
         """Give SIGTERM back. That puts back the handler of our time, so a later one is set again."""
         handler, displaced = signal.getsignal(signal.SIGTERM), self.displaced
-        if self._sigterm is None or (displaced and threading.current_thread() is not threading.main_thread()):
+        if self._sigterm is None or (
+            displaced and threading.current_thread() is not threading.main_thread()
+        ):
             return False
         faulthandler.unregister(signal.SIGTERM)
         if displaced and handler is not None:

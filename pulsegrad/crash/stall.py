@@ -15,7 +15,13 @@ Place = tuple[CodeType, int]
 _PAUSES = 10
 _FEW = 3
 """A thread that is seen at no more places than this is standing still, or polling."""
-_SLOW_WORK = ("/_dynamo/convert_frame", "/_inductor/", "/serialization.py", "/checkpoint/", "/safetensors/")
+_SLOW_WORK = (
+    "/_dynamo/convert_frame",
+    "/_inductor/",
+    "/serialization.py",
+    "/checkpoint/",
+    "/safetensors/",
+)
 _SAVING = ("save", "upload", "push_to_hub")
 _WAITING_FOR_A_PERSON = ("/pdb.py", "/bdb.py", "pydevd")
 
@@ -63,7 +69,9 @@ class Stall:
         if ended is None:
             self.longest = max(self.longest, pause)
             return None
-        return Finding("stall", ended.severity, ended.step, ended.message, last_step=step, resolved=True)
+        return Finding(
+            "stall", ended.severity, ended.step, ended.message, last_step=step, resolved=True
+        )
 
     def look(self, thread: int, elapsed: float, step: int, timeout: float | None) -> Finding | None:
         """No step has come in the last ``elapsed`` seconds. Returns a stall as it is recognised."""
@@ -95,7 +103,8 @@ class Stall:
             Severity.WARNING if in_loop or collective else Severity.INFO,
             step,
             f"No step since step {step:,}: the training thread has stood at {where} for "
-            f"{duration(self._still)}" + ("." if in_loop or collective else ", outside the training loop."),
+            f"{duration(self._still)}"
+            + ("." if in_loop or collective else ", outside the training loop."),
             evidence={"seconds": self._still, "longest_pause": self.longest},
         )
         return self.open

@@ -22,7 +22,11 @@ def _with_feeder(names: list[str], model: ModelInfo) -> tuple[list[str], str]:
     if names[0] in order and not model.by_name[names[0]].parameters:
         before = [info for info in model.modules[: order.index(names[0])] if info.parameters]
         if before:
-            return [names[0], before[-1].name, *names[1:]], f"`{names[0]}`, after `{before[-1].name}`"
+            return [
+                names[0],
+                before[-1].name,
+                *names[1:],
+            ], f"`{names[0]}`, after `{before[-1].name}`"
     return names, f"the activation after `{names[0]}`"
 
 
@@ -37,11 +41,17 @@ class DeadUnits(Sampled):
         Kind(
             "dead_units",
             "Most of a layer's rectified units fire for no example, so they cannot learn.",
-            signal="Over `fraction` of the units are silent for 128 examples or more (32, if all are); "
+            signal="Over `fraction` of the units are silent for 128 examples or more (32, if all "
+            "are); "
             "or half of all units have died within 50 steps.",
             look_alikes="Sparse activations, in which each unit fires for some example.",
-            remedy="Lower the learning rate, check this layer's bias and inputs, or use a leaky or smooth rectifier.",
-            symptoms=("dead dying ReLU neurons", "all zero outputs activations", "predicts one class"),
+            remedy="Lower the learning rate, check this layer's bias and inputs, or use a leaky or "
+            "smooth rectifier.",
+            symptoms=(
+                "dead dying ReLU neurons",
+                "all zero outputs activations",
+                "predicts one class",
+            ),
             explains=(*_STARVED, "adam_epsilon"),
         ),
     )
@@ -62,12 +72,16 @@ class DeadUnits(Sampled):
         return verdicts
 
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
-        share, examples = step.modules("dead_frac")[names[0]], step.modules("dead_examples").get(names[0], 0)
+        share, examples = (
+            step.modules("dead_frac")[names[0]],
+            step.modules("dead_examples").get(names[0], 0),
+        )
         modules, place = _with_feeder(names, model)
         return {
             "modules": modules,
             "severity": "critical" if share == 1 else "warning",
-            "message": f"{share:.0%} of the units fired for none of the last {examples:,.0f} examples in "
+            "message": f"{share:.0%} of the units fired for none of the last {examples:,.0f} "
+            "examples in "
             f"{place}{others(names)}.",
             "evidence": {"dead_frac": share, "examples": examples},
             "stat": "dead_frac",
@@ -85,8 +99,10 @@ class Saturation(Sampled):
         Kind(
             "saturation",
             "Most hidden tanh or sigmoid units sit where their slope is nearly zero.",
-            signal="Over `fraction` of the outputs have under 1% of the peak slope, in 2 samples over 10 steps; or nine tenths do in one.",
-            look_alikes="A model's own output saturates when it is sure, and is left out. Gates inside "
+            signal="Over `fraction` of the outputs have under 1% of the peak slope, in 2 samples "
+            "over 10 steps; or nine tenths do in one.",
+            look_alikes="A model's own output saturates when it is sure, and is left out. Gates "
+            "inside "
             "nn.LSTM and nn.GRU are not observed.",
             remedy="Normalise the inputs, or initialise the layer before it with smaller weights.",
             symptoms=("tanh sigmoid saturated", "outputs stuck at one", "unnormalised inputs"),
@@ -96,7 +112,10 @@ class Saturation(Sampled):
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, int]:
         shares = step.modules("saturated_frac")
-        return {name: SURE if share > max(0.9, self.fraction) else share > self.fraction for name, share in shares.items()}
+        return {
+            name: SURE if share > max(0.9, self.fraction) else share > self.fraction
+            for name, share in shares.items()
+        }
 
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
         share = step.modules("saturated_frac")[names[0]]
@@ -120,12 +139,17 @@ class ActivationCollapse(Sampled):
         Kind(
             "activation_collapse",
             "The model gives nearly the same output for every example.",
-            signal="The last layer's variation between examples is under `spread` of its size and a "
+            signal="The last layer's variation between examples is under `spread` of its size and "
+            "a "
             "tenth of its own peak, or under 1/200 of `spread`, for 25 steps.",
             look_alikes="Layers that are constant by design, such as position embeddings.",
             remedy="Check that the inputs differ, and that the loss has no constant solution, as "
             "when a stop-gradient or the negatives are missing.",
-            symptoms=("same prediction for every input", "representation mode collapse", "constant output"),
+            symptoms=(
+                "same prediction for every input",
+                "representation mode collapse",
+                "constant output",
+            ),
             explains=("loss_plateau", "grad_vanishing"),
         ),
     )
@@ -136,7 +160,12 @@ class ActivationCollapse(Sampled):
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         spreads, sizes, verdicts = step.modules("act_spread"), step.modules("act_max"), {}
         for info in model.modules:
-            if info.role in LAYERS and not info.adapter and sizes.get(info.name, 1) and info.name in spreads:
+            if (
+                info.role in LAYERS
+                and not info.adapter
+                and sizes.get(info.name, 1)
+                and info.name in spreads
+            ):
                 spread = spreads[info.name]
                 peak = self._peak[info.name] = max(self._peak.get(info.name, 0.0), spread)
                 verdicts[info.name] = spread < max(min(self.spread, peak / 10), self.spread / 200)
@@ -146,7 +175,8 @@ class ActivationCollapse(Sampled):
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
         spread = step.modules("act_spread")[names[0]]
         return {
-            "message": f"From `{names[0]}` on, outputs vary between examples by only {number(spread)} of their size.",
+            "message": f"From `{names[0]}` on, outputs vary between examples by only "
+            f"{number(spread)} of their size.",
             "evidence": {"act_spread": spread, "peak": self._peak[names[0]]},
             "stat": "act_spread",
         }
@@ -183,7 +213,11 @@ class ActivationGrowth(Sampled):
             look_alikes="Pretrained language models have huge but steady activations. A last layer "
             "grows to reach large targets.",
             remedy="Normalise or rescale this layer's output. In fp16, run it in bf16 or float32.",
-            symptoms=("activations explode grow", "fp16 overflow 65504", "huge hidden states outputs"),
+            symptoms=(
+                "activations explode grow",
+                "fp16 overflow 65504",
+                "huge hidden states outputs",
+            ),
             explains=(*_BLOWN, "loss_scale_collapse", "saturation"),
         ),
     )
@@ -192,23 +226,39 @@ class ActivationGrowth(Sampled):
         self._early = _Early()
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
-        peaks, used, sizes = (step.modules(stat) for stat in ("act_max", "act_range_used", "act_std"))
-        names = [i.name for i in model.modules if i.parameters and math.isfinite(peaks.get(i.name, math.nan))]
+        peaks, used, sizes = (
+            step.modules(stat) for stat in ("act_max", "act_range_used", "act_std")
+        )
+        names = [
+            i.name
+            for i in model.modules
+            if i.parameters and math.isfinite(peaks.get(i.name, math.nan))
+        ]
         first = max((sizes.get(name, 0.0) for name in names[:2]), default=0.0)
         verdicts = {}
         for name in names:
             grown = self._early.growth(name, peaks[name]) > self.factor and peaks[name] > 500
             deep = sizes.get(name, 0.0) > 1e4 * max(first, 0.1)
-            verdicts[name] = (grown and name != names[-1]) or deep or used.get(name, 0.0) > self.headroom
+            verdicts[name] = (
+                (grown and name != names[-1]) or deep or used.get(name, 0.0) > self.headroom
+            )
         return verdicts
 
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
-        peak, used = step.modules("act_max")[names[0]], step.modules("act_range_used").get(names[0], 0.0)
+        peak, used = (
+            step.modules("act_max")[names[0]],
+            step.modules("act_range_used").get(names[0], 0.0),
+        )
         first = self._early.values[names[0]]
-        limit = f", which is {used:.0%} of the largest number that its dtype holds" if used > 0.01 else ""
+        limit = (
+            f", which is {used:.0%} of the largest number that its dtype holds"
+            if used > 0.01
+            else ""
+        )
         start = f", up from {number(first)}" if peak > 2 * first else ""
         return {
-            "message": f"Outputs reach {number(peak)} in `{names[0]}`{others(names)}{start}{limit}.",
+            "message": f"Outputs reach {number(peak)} in "
+            f"`{names[0]}`{others(names)}{start}{limit}.",
             "evidence": {"act_max": peak, "first": first, "range_used": used},
             "stat": "act_max",
         }
@@ -225,11 +275,18 @@ class AttentionLogitGrowth(Sampled):
         Kind(
             "attention_logit_growth",
             "Attention logits are growing so large that the softmax collapses, or fp16 overflows.",
-            signal="The largest logit is over `limit` and twice its first value, or over a fifth of "
+            signal="The largest logit is over `limit` and twice its first value, or over a fifth "
+            "of "
             "`limit` and 20 times its first value. At 10 times `limit` it is critical in any case.",
-            look_alikes="Large but steady logits of a pretrained model. Checkpointed blocks are not observed.",
-            remedy="Normalise queries and keys (QK-norm), lower the learning rate, and check the 1/sqrt(d) scale.",
-            symptoms=("attention scores logits grow", "transformer diverges", "attention entropy collapse"),
+            look_alikes="Large but steady logits of a pretrained model. Checkpointed blocks are "
+            "not observed.",
+            remedy="Normalise queries and keys (QK-norm), lower the learning rate, and check the "
+            "1/sqrt(d) scale.",
+            symptoms=(
+                "attention scores logits grow",
+                "transformer diverges",
+                "attention entropy collapse",
+            ),
             explains=(*_BLOWN, "activation_growth", "weight_drift", "loss_scale_collapse"),
         ),
     )
@@ -242,7 +299,9 @@ class AttentionLogitGrowth(Sampled):
         for name, logit in step.modules("attn_logit_max").items():
             if math.isfinite(logit):
                 growth, size = self._early.growth(name, logit), logit / self.limit
-                verdicts[name] = size > 10 or (size > 1 and growth > 2) or (size > 0.2 and growth > 20)
+                verdicts[name] = (
+                    size > 10 or (size > 1 and growth > 2) or (size > 0.2 and growth > 20)
+                )
         return verdicts
 
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
@@ -251,7 +310,8 @@ class AttentionLogitGrowth(Sampled):
         return {
             "module": worst,
             "severity": "critical" if logits[worst] > 10 * self.limit else "warning",
-            "message": f"Attention logits reach {number(logits[worst])} in `{worst}`{others(names)}; "
+            "message": f"Attention logits reach {number(logits[worst])} in "
+            f"`{worst}`{others(names)}; "
             f"they began at {number(self._early.values[worst])}.",
             "evidence": {"attn_logit_max": logits[worst], "first": self._early.values[worst]},
             "stat": "attn_logit_max",

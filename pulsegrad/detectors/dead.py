@@ -54,7 +54,9 @@ class Watch:
         """Goes through a window, yielding step, clock and whether to judge, where it matters."""
         if window.model is not self._model:
             self._model = window.model
-            self._names = [m.name for m in window.model.modules if m.trainable and bool(m.adapter) == adapters]
+            self._names = [
+                m.name for m in window.model.modules if m.trainable and bool(m.adapter) == adapters
+            ]
             self.modules = {name: self.modules.get(name) or History() for name in self._names}
             self._silent &= self.modules.keys()
         table, rates = window.table("grad_norm"), window.series("lr")
@@ -68,14 +70,18 @@ class Watch:
         columns = [place.get(name, len(place)) for name in self._names]
         seen = np.pad(table.observed, ((0, 0), (0, 1)))[:, columns]
         quiet = ~seen | (np.pad(table.values, ((0, 0), (0, 1)))[:, columns] == 0)
-        yield from self._rows(window, table, seen, quiet, clocks[window.steps.searchsorted(table.steps)])
+        yield from self._rows(
+            window, table, seen, quiet, clocks[window.steps.searchsorted(table.steps)]
+        )
 
     def _rows(
         self, window: Window, table: Table, seen: np.ndarray, quiet: np.ndarray, clocks: np.ndarray
     ) -> Iterator[tuple[int, int, bool]]:
         samples = {step.number: step for step in window.samples}
         changed = np.append(True, (quiet[1:] != quiet[:-1]).any(axis=1))
-        due = quiet.any(axis=1) & ((table.steps % _EVERY == 0) | np.isin(table.steps, list(samples)))
+        due = quiet.any(axis=1) & (
+            (table.steps % _EVERY == 0) | np.isin(table.steps, list(samples))
+        )
         for row in np.flatnonzero(changed | due).tolist():
             step, clock = int(table.steps[row]), int(clocks[row])
             silent = {self._names[index]: index for index in np.flatnonzero(quiet[row]).tolist()}
@@ -87,7 +93,10 @@ class Watch:
             for name, index in silent.items():
                 history = self.modules[name]
                 if history.silence is None:
-                    history.silence, history.lived = Silence(step, clock), history.lived or self._begun
+                    history.silence, history.lived = (
+                        Silence(step, clock),
+                        history.lived or self._begun,
+                    )
                 history.silence.zero = bool(seen[row, index])
             self._silent, self._begun = set(silent), True
             if step in samples and silent:
@@ -110,7 +119,11 @@ class Watch:
                 continue
             # One that has paused before, as experts do, is given much longer.
             certain = (silence.zero or silence.ran >= 2) and not history.longest
-            patience = (2 * steps if history.lived else steps) if certain else max(absent, 5 * history.longest)
+            patience = (
+                (2 * steps if history.lived else steps)
+                if certain
+                else max(absent, 5 * history.longest)
+            )
             if clock - silence.clock >= patience:
                 found[name] = silence
         return found
@@ -119,7 +132,11 @@ class Watch:
 def _how(silence: Silence) -> str:
     if silence.zero:
         return "has had a gradient of exactly zero"
-    return "runs but has had no gradient" if silence.ran >= 2 else "has had no gradient, and was not seen to run,"
+    return (
+        "runs but has had no gradient"
+        if silence.ran >= 2
+        else "has had no gradient, and was not seen to run,"
+    )
 
 
 @dataclass
@@ -135,11 +152,16 @@ class DeadModule(Detector):
             "A module that an optimizer is meant to train gets no gradient.",
             signal="A zero or missing gradient for `steps` updates while it runs (twice that if it "
             "once had one), or for `absent_steps` updates if it does not run or has paused before.",
-            look_alikes="Frozen modules, zero-initialised gates, LayerDrop and experts that rest. An "
+            look_alikes="Frozen modules, zero-initialised gates, LayerDrop and experts that rest. "
+            "An "
             "unused `pooler` is only `info`.",
             remedy="Look just after this module for a detach(), no_grad, a factor of zero or an "
             "unused output. If it is meant to be idle, freeze it.",
-            symptoms=("layer gets no gradient grad is None", "weights never change", "unused expert"),
+            symptoms=(
+                "layer gets no gradient grad is None",
+                "weights never change",
+                "unused expert",
+            ),
             explains=("loss_plateau", "update_ratio", "activation_collapse"),
         ),
     )
@@ -155,7 +177,9 @@ class DeadModule(Detector):
         solved = set(losses.steps[losses.values == 0].tolist())
         for step, clock, due in self._watch.follow(window, self._adapters):
             histories = self._watch.modules
-            if self._told and not any(name in histories and histories[name].silence for name in self._told):
+            if self._told and not any(
+                name in histories and histories[name].silence for name in self._told
+            ):
                 self._told.clear()
                 yield ended(self.name, step)
             if not due or not (dead := self._watch.dead(clock, self.steps, self.absent_steps)):
@@ -196,8 +220,13 @@ class DeadAdapter(DeadModule):
             signal="As `dead_module`, for either factor of an adapter.",
             look_alikes="One factor starts at zero, so the other has no gradient until the first "
             "update with a learning rate.",
-            remedy="Make sure that only one factor starts at zero, and that the adapter is enabled.",
-            symptoms=("LoRA peft adapter learns nothing", "fine-tune has no effect", "lora_B stays zero"),
+            remedy="Make sure that only one factor starts at zero, and that the adapter is "
+            "enabled.",
+            symptoms=(
+                "LoRA peft adapter learns nothing",
+                "fine-tune has no effect",
+                "lora_B stays zero",
+            ),
             explains=("loss_plateau", "update_ratio", "dead_module"),
         ),
     )
@@ -212,8 +241,11 @@ class DeadAdapter(DeadModule):
             self.name,
             "warning",
             min(item.step for item in dead.values()),
-            f"The adapter of `{adapters[0]}` {_how(silence)} for {count(step - silence.step + 1, 'step')}"
-            + (f", like {count(len(adapters) - 1, 'other adapter')}." if len(adapters) > 1 else "."),
+            f"The adapter of `{adapters[0]}` {_how(silence)} for "
+            f"{count(step - silence.step + 1, 'step')}"
+            + (
+                f", like {count(len(adapters) - 1, 'other adapter')}." if len(adapters) > 1 else "."
+            ),
             last_step=step,
             module=adapters[0],
             modules=adapters,

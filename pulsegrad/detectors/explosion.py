@@ -48,8 +48,10 @@ class GradExplosion(Detector):
             "grad_explosion",
             "The gradient norm, taken before clipping, is far above its own history.",
             signal="One step at `factor` times the usual norm, `sigma` deviations above it in log "
-            "terms and 3 times the recent peak; or a climb to 1,000 times its lowest level. Losses that are not supervised get 3 times the room.",
-            look_alikes="Tiny batches widen the deviation. Short batches and newly thawed layers are allowed for.",
+            "terms and 3 times the recent peak; or a climb to 1,000 times its lowest level. Losses "
+            "that are not supervised get 3 times the room.",
+            look_alikes="Tiny batches widen the deviation. Short batches and newly thawed layers "
+            "are allowed for.",
             remedy="Look at this step's batch and at the module named. If it recurs, lower the "
             "learning rate or clip the gradients.",
             symptoms=("gradients explode blow up", "huge grad norm spike", "unstable training"),
@@ -85,7 +87,11 @@ class GradExplosion(Detector):
             if not 0 < norm < math.inf:
                 continue
             level = math.log(norm) + short.get(step, 0.0)
-            if self._seen and self._leaps(step, level) and (finding := self._report(step, norm, table)):
+            if (
+                self._seen
+                and self._leaps(step, level)
+                and (finding := self._report(step, norm, table))
+            ):
                 if self._last is None or norm > 2 * self._worst or step % _CALM == 0:
                     self._worst = max(self._worst, norm)
                     yield finding
@@ -126,17 +132,18 @@ class GradExplosion(Detector):
 
     def _report(self, step: int, norm: float, table: Table) -> Finding | None:
         now, before = _row(table, step), _row(table, self._calm_step) or self._before
-        if before and math.hypot(*(v for name, v in now.items() if name in before)) < 3 * math.exp(self._peak):
-            if now.keys() - before.keys():  # The leap is all in layers that have just been thawed.
-                self._restart()
-                return None
+        others = math.hypot(*(norm for name, norm in now.items() if name in before))
+        if before and now.keys() - before.keys() and others < 3 * math.exp(self._peak):
+            self._restart()  # The leap is all in layers that have just been thawed.
+            return None
         usual = math.exp(min(self._mean, self._early))
         names = _blame(now, before, norm / math.exp(self._mean))
         return Finding(
             self.name,
             "critical" if norm > 1e6 * usual else "warning",
             step,
-            f"The gradient norm reached {number(norm)} at step {step:,}, {number(norm / usual)} times "
+            f"The gradient norm reached {number(norm)} at step {step:,}, {number(norm / usual)} "
+            "times "
             f"its usual {number(usual)}" + (f", led by `{names[0]}`." if names else "."),
             module=names[0] if names else None,
             modules=names,

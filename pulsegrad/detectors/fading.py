@@ -27,14 +27,27 @@ class GradVanishing(Sampled):
     kinds = (
         Kind(
             "grad_vanishing",
-            "Gradients fade on their way to the early layers, or fade over time while the loss stays.",
-            signal="The first layers get under `ratio` of the last layers' gradient for 15 steps; or "
+            "Gradients fade on their way to the early layers, or fade over time while the loss "
+            "stays.",
+            signal="The first layers get under `ratio` of the last layers' gradient for 15 steps; "
+            "or "
             "the overall norm falls to `ratio` of its peak, beyond what the fall in loss explains.",
-            look_alikes="Convergence, zero-initialised gates, key biases and biases before batch norm.",
+            look_alikes="Convergence, zero-initialised gates, key biases and biases before batch "
+            "norm.",
             remedy="Add residual connections or normalisation, replace sigmoid or tanh, and check "
             "the initialisation.",
-            symptoms=("gradients vanish tiny small", "early layers do not learn", "deep network stuck"),
-            explains=("loss_plateau", "update_ratio", "adam_epsilon", "activation_collapse", "dead_module"),
+            symptoms=(
+                "gradients vanish tiny small",
+                "early layers do not learn",
+                "deep network stuck",
+            ),
+            explains=(
+                "loss_plateau",
+                "update_ratio",
+                "adam_epsilon",
+                "activation_collapse",
+                "dead_module",
+            ),
         ),
     )
 
@@ -59,7 +72,8 @@ class GradVanishing(Sampled):
         norms = step.modules("grad_norm")
         last = max([name for name in layers(model) if name in norms][-2:], key=norms.__getitem__)
         return {
-            "message": f"The gradient fades with depth: {number(norms[last])} at `{last}`, and only "
+            "message": f"The gradient fades with depth: {number(norms[last])} at `{last}`, and "
+            "only "
             f"{number(norms[names[0]])} at `{names[0]}`.",
             "evidence": {"first": norms[names[0]], "last": norms[last]},
             "stat": "grad_norm",
@@ -77,12 +91,16 @@ class GradVanishing(Sampled):
         beside = [*self._losses.feed(Series(steps[kept], losses.values[other][kept]))]
         for (numbers, values), (_, loss) in zip(blocks, beside, strict=True):
             level, mean = median(values), abs(median(loss))
-            self._first_loss = abs(fmean(loss)) if math.isnan(self._first_loss) else self._first_loss
+            self._first_loss = (
+                abs(fmean(loss)) if math.isnan(self._first_loss) else self._first_loss
+            )
             left = min(1.0, mean / self._first_loss) if self._first_loss else 1.0
             # On one fixed batch, gradients rightly vanish at a minimum of any height.
             alive = max(loss) - min(loss) > 1e-3 * mean
             faded = alive and 0 < level < self.ratio * self._peak * left and left > 1e-4
-            sudden = len(self._levels) == 2 and 0 < max(values) < self.ratio * self._levels[0] and alive
+            sudden = (
+                len(self._levels) == 2 and 0 < max(values) < self.ratio * self._levels[0] and alive
+            )
             self._peak, self._levels = max(self._peak, level), [*self._levels[-1:], min(values)]
             if faded or (sudden and left > 1e-4):
                 self._since = self._since or numbers[0]
@@ -90,10 +108,12 @@ class GradVanishing(Sampled):
                     self.name,
                     "warning",
                     self._since,
-                    f"The gradient norm has faded from {number(self._peak)} to {number(level)}, while "
+                    f"The gradient norm has faded from {number(self._peak)} to {number(level)}, "
+                    "while "
                     f"the loss is still {number(median(loss))}.",
                     last_step=numbers[-1],
-                    advice="Look for saturated or dead units, weights that decay to zero, or a loss term that is scaled away.",
+                    advice="Look for saturated or dead units, weights that decay to zero, or a "
+                    "loss term that is scaled away.",
                     evidence={"grad_norm": level, "peak": self._peak},
                     stat="grad_norm",
                 )
@@ -116,9 +136,20 @@ class Clipping(Detector):
             signal="Exact for the order. Otherwise `steps` steps running with a coefficient under "
             "`coefficient`, or under 0.05 when max_norm is itself under 0.05.",
             look_alikes="Mild clipping of every step is common with Adam, and is left alone.",
-            remedy="Raise max_norm to about the usual gradient norm, so that only outliers are clipped.",
-            symptoms=("clip_grad_norm clipping too aggressive", "slow convergence with amp", "max_norm"),
-            explains=("loss_plateau", "update_ratio", "adam_epsilon", "grad_underflow", "updates_lost"),
+            remedy="Raise max_norm to about the usual gradient norm, so that only outliers are "
+            "clipped.",
+            symptoms=(
+                "clip_grad_norm clipping too aggressive",
+                "slow convergence with amp",
+                "max_norm",
+            ),
+            explains=(
+                "loss_plateau",
+                "update_ratio",
+                "adam_epsilon",
+                "grad_underflow",
+                "updates_lost",
+            ),
         ),
     )
 

@@ -32,10 +32,13 @@ class LossSpike(Detector):
         Kind(
             "loss_spike",
             "The loss leapt far above its recent level.",
-            signal="`sigma` deviations above its moving mean, 3 times any recent leap, and by at least "
-            "half of its level and of all its progress. Twice that for losses that are not supervised.",
+            signal="`sigma` deviations above its moving mean, 3 times any recent leap, and by at "
+            "least "
+            "half of its level and of all its progress. Twice that for losses that are not "
+            "supervised.",
             look_alikes="Tiny and short batches, a loss near zero, and drops at epoch boundaries.",
-            remedy="Look at this step's batch. If spikes recur, lower the learning rate or clip the gradients.",
+            remedy="Look at this step's batch. If spikes recur, lower the learning rate or clip "
+            "the gradients.",
             symptoms=("loss spikes jumps suddenly", "bad corrupt batch", "unstable loss"),
         ),
     )
@@ -67,18 +70,28 @@ class LossSpike(Detector):
                         "warning",
                         step,
                         f"The loss leapt from about {number(self._mean)} to {number(loss)}.",
-                        evidence={"loss": loss, "usual": self._mean, "deviation": math.sqrt(self._variance)},
+                        evidence={
+                            "loss": loss,
+                            "usual": self._mean,
+                            "deviation": math.sqrt(self._variance),
+                        },
                         stat="loss",
                     )
                 self._last = step
                 continue
-            if self._last is not None and step - self._last >= 20 and excess < 3 * math.sqrt(self._variance):
+            if (
+                self._last is not None
+                and step - self._last >= 20
+                and excess < 3 * math.sqrt(self._variance)
+            ):
                 yield ended(self.name, self._last)
                 self._last = None
             self._seen += 1
             self._mean += max(1 / self._seen, 0.1) * excess
             if self._seen > 1:
-                self._variance += max(1 / (self._seen - 1), 0.02) * (excess * excess - self._variance)
+                self._variance += max(1 / (self._seen - 1), 0.02) * (
+                    excess * excess - self._variance
+                )
                 self._leap = max(excess, 0.9998 * self._leap)
             self._top = max(self._top, self._mean)
 
@@ -99,11 +112,17 @@ class LossDivergence(Detector):
         Kind(
             "loss_divergence",
             "The loss has gone up and stays up.",
-            signal="A supervised loss is `factor` times its first value for 30 steps, or has given up "
+            signal="A supervised loss is `factor` times its first value for 30 steps, or has given "
+            "up "
             "all of its progress for 60. Any other loss must be 1,000 times its early size.",
             look_alikes="GAN and policy-gradient losses rise in healthy runs.",
-            remedy="Restart from a checkpoint before this step with a lower learning rate, and check the loss's sign.",
-            symptoms=("loss diverges increases goes up", "loss keeps rising", "training blew up collapsed"),
+            remedy="Restart from a checkpoint before this step with a lower learning rate, and "
+            "check the loss's sign.",
+            symptoms=(
+                "loss diverges increases goes up",
+                "loss keeps rising",
+                "training blew up collapsed",
+            ),
             explains=("loss_spike", "loss_plateau", "overfitting"),
         ),
     )
@@ -122,9 +141,13 @@ class LossDivergence(Detector):
         for steps, values in self._blocks.feed(window.series("loss")):
             self._objective.passed(steps[-1])
             level = median(values)
-            if (self._optimizer.passed(steps[-1]) and not self._optimizer.get("replaces")) or self._first is None:
+            if (
+                self._optimizer.passed(steps[-1]) and not self._optimizer.get("replaces")
+            ) or self._first is None:
                 self._first, self._best, self._size = values[0], math.inf, max(map(abs, values[:3]))
-            start = max(self._first, min(self._best, level) if self._best < math.inf else self._first)
+            start = max(
+                self._first, min(self._best, level) if self._best < math.inf else self._first
+            )
             if is_fixed(self._objective) and start > 0:
                 far = level > self.factor * start + 3 * self._noise
                 undone = self._best < 0.5 * self._first and level > 0.95 * self._first
@@ -164,12 +187,21 @@ class LossPlateau(Detector):
         Kind(
             "loss_plateau",
             "The model never began to learn.",
-            signal="After `steps` steps at a steady or falling learning rate, a supervised loss has "
-            "no downward trend and is no better than chance, or than at first where chance is unknown.",
-            look_alikes="Warm-up, convergence, fine-tuning that starts well above chance, GANs and policy gradients.",
-            remedy="Overfit a single batch first. Check that inputs and labels still belong together, "
+            signal="After `steps` steps at a steady or falling learning rate, a supervised loss "
+            "has "
+            "no downward trend and is no better than chance, or than at first where chance is "
+            "unknown.",
+            look_alikes="Warm-up, convergence, fine-tuning that starts well above chance, GANs and "
+            "policy gradients.",
+            remedy="Overfit a single batch first. Check that inputs and labels still belong "
+            "together, "
             "and vary the learning rate tenfold.",
-            symptoms=("loss does not decrease", "flat stuck plateau", "model is not learning", "chance accuracy"),
+            symptoms=(
+                "loss does not decrease",
+                "flat stuck plateau",
+                "model is not learning",
+                "chance accuracy",
+            ),
         ),
     )
 
@@ -239,10 +271,14 @@ class Overfitting(Detector):
             "overfitting",
             "The validation loss rises while the training loss falls.",
             signal="Three validations running are `rise` above the best, and by 3% of the first "
-            "training loss. It needs `pug.log({\"val_loss\": ...})`.",
+            'training loss. It needs `pug.log({"val_loss": ...})`.',
             look_alikes="Noise in a validation loss that is near zero.",
             remedy="Go back to the best checkpoint. Stop earlier, regularise, or add data.",
-            symptoms=("overfit memorising", "validation loss goes up", "train test gap generalisation"),
+            symptoms=(
+                "overfit memorising",
+                "validation loss goes up",
+                "train test gap generalisation",
+            ),
         ),
     )
 
@@ -267,14 +303,18 @@ class Overfitting(Detector):
                     yield ended(self.name, step)
                 self._best, self._worse = (loss, step, fmean(recent)), 0
             best, when, then = self._best
-            if loss - best > max(self.rise * abs(best), 0.03 * (self._first or 0)) and fmean(recent) < then:
+            if (
+                loss - best > max(self.rise * abs(best), 0.03 * (self._first or 0))
+                and fmean(recent) < then
+            ):
                 self._worse += 1
                 if self._worse >= 3:
                     yield Finding(
                         self.name,
                         "warning",
                         when,
-                        f"{stat} rose from {number(best)} at step {when:,} to {number(loss)}, while the "
+                        f"{stat} rose from {number(best)} at step {when:,} to {number(loss)}, "
+                        "while the "
                         f"training loss fell from {number(then)} to {number(fmean(recent))}.",
                         last_step=step,
                         evidence={"val_loss": loss, "best": best, "best_step": when},

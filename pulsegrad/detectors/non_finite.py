@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,7 +26,8 @@ _STORIES = {
     ),
     "loss": (
         "The loss is not finite, though the model's activations were",
-        "Check for a batch whose labels are all ignored, and for a log or division of zero in the loss.",
+        "Check for a batch whose labels are all ignored, and for a log or division of zero in the "
+        "loss.",
     ),
     "backward": (
         "The loss was finite, but backward made a NaN or infinity{after}",
@@ -42,7 +44,8 @@ _STORIES = {
     ),
     "buffer": (
         "The running statistics{of} are not finite, so evaluation will give NaN",
-        "Restore a checkpoint or reset that layer's running statistics, and mend the overflow before it.",
+        "Restore a checkpoint or reset that layer's running statistics, and mend the overflow "
+        "before it.",
     ),
     "unobserved": (
         "The loss or the gradients are not finite; where that began was not observed",
@@ -63,7 +66,12 @@ class NonFinite(Detector):
             signal="Exact, on every step. It resolves after 100 finite steps.",
             look_alikes="An overflow that the loss scaler skips is routine, and is not reported.",
             remedy="Go to the step and module named, and restart from a checkpoint before it.",
-            symptoms=("loss is NaN", "inf infinity nan gradients weights", "not a number", "overflow"),
+            symptoms=(
+                "loss is NaN",
+                "inf infinity nan gradients weights",
+                "not a number",
+                "overflow",
+            ),
             explains=("*",),
         ),
     )
@@ -90,8 +98,7 @@ class NonFinite(Detector):
             if self._first is None or found.severity.rank > self._first.severity.rank:
                 self._first, fresh = found, True
             if fresh or self._steps & (self._steps - 1) == 0 or self._steps % 50 == 0:
-                fields = vars(self._first) | {"last_step": step, "evidence": {"steps": self._steps}}
-                yield Finding(**fields)
+                yield replace(self._first, last_step=step, evidence={"steps": self._steps})
         if len(window):
             yield from self._resolve(int(window.steps[-1]))
 
@@ -109,7 +116,8 @@ def _finding(found: list[Event], skipped: bool) -> Finding:
     module = event.modules[0] if placed else None
     story, advice = _STORIES.get(where, _STORIES["unobserved"])
     message = story.format(
-        of=f" of `{module}`" if module else "", after=f" in or just after `{module}`" if module else ""
+        of=f" of `{module}`" if module else "",
+        after=f" in or just after `{module}`" if module else "",
     )
     if where == "forward" and event.data.get("op"):
         message += f", at {event.data['op']}"

@@ -35,8 +35,18 @@ class LrZero(Detector):
             signal="Under 1e-5 of its peak for `steps` steps and a twentieth of the run so far.",
             look_alikes="Warm-up from zero, and a schedule that reaches zero as the run ends.",
             remedy="Check the scheduler's total steps, and that it is stepped once per update.",
-            symptoms=("learning rate is zero", "scheduler ends early", "model stops changing learning"),
-            explains=("update_ratio", "loss_plateau", "dead_module", "dead_adapter", "updates_lost"),
+            symptoms=(
+                "learning rate is zero",
+                "scheduler ends early",
+                "model stops changing learning",
+            ),
+            explains=(
+                "update_ratio",
+                "loss_plateau",
+                "dead_module",
+                "dead_adapter",
+                "updates_lost",
+            ),
         ),
     )
 
@@ -49,11 +59,13 @@ class LrZero(Detector):
         if self._first is None and len(window):
             self._first = int(window.steps[0])
         self._scheduler += [*pairs(window.series("scheduler_step"))][: 4 - len(self._scheduler)]
-        found = []
+        found: list[Finding] = []
         for stat, series in window.run_stats.items():
             if stat == "lr" or (stat.startswith("lr_group_") and stat != "lr_group_0"):
                 group = self._groups.setdefault(stat, _Group())
-                if group.since is None and series.values.min() > 1e-5 * max(group.peak, series.values.max()):
+                if group.since is None and series.values.min() > 1e-5 * max(
+                    group.peak, series.values.max()
+                ):
                     group.peak = max(group.peak, float(series.values.max()))
                 else:
                     found += self._follow(stat, group, window)
@@ -77,7 +89,8 @@ class LrZero(Detector):
                     self.name,
                     "warning",
                     group.since,
-                    f"The learning rate{whose} has been {number(rate)} for {count(group.low, 'step')}{peak}.{self._hurry()}",
+                    f"The learning rate{whose} has been {number(rate)} for "
+                    f"{count(group.low, 'step')}{peak}.{self._hurry()}",
                     last_step=step,
                     evidence={"lr": rate, "peak": group.peak},
                     stat=stat,
@@ -101,9 +114,11 @@ class ThroughputDrop(Detector):
         Kind(
             "throughput_drop",
             "Steps have become much slower than they were. This is only ever `info`.",
-            signal="The median step takes `factor` times as long as before, for 40 steps and a second.",
+            signal="The median step takes `factor` times as long as before, for 40 steps and a "
+            "second.",
             look_alikes="Longer sequences, or other work on the machine.",
-            remedy="Look at data loading, other jobs on the machine, and tensors that pile up in a list.",
+            remedy="Look at data loading, other jobs on the machine, and tensors that pile up in a "
+            "list.",
             symptoms=("training slows down", "steps get slower throughput speed"),
         ),
     )

@@ -18,7 +18,9 @@ _NOT_LEARNING = ("loss_plateau", "update_ratio", "grad_vanishing", "dead_module"
 def _share(values: Mapping[str, float], model: ModelInfo, above: float) -> float:
     """Of the parameters with a value, the share in modules where it is above a level."""
     sizes = {name: model.by_name[name].trainable if name in model.by_name else 1 for name in values}
-    return sum(sizes[name] for name, value in values.items() if value > above) / (sum(sizes.values()) or 1)
+    return sum(sizes[name] for name, value in values.items() if value > above) / (
+        sum(sizes.values()) or 1
+    )
 
 
 @dataclass
@@ -35,7 +37,10 @@ class GradUnderflow(Sampled):
             "that hold a tenth of the parameters, in 3 samples.",
             look_alikes="Gradients of a loss that is nearly zero are left alone.",
             remedy="Use torch.amp.GradScaler, or bf16 in place of fp16.",
-            symptoms=("fp16 half precision gradients zero underflow", "mixed precision does not learn"),
+            symptoms=(
+                "fp16 half precision gradients zero underflow",
+                "mixed precision does not learn",
+            ),
             explains=(*_NOT_LEARNING, "adam_epsilon", "updates_lost"),
         ),
     )
@@ -52,7 +57,9 @@ class GradUnderflow(Sampled):
         if not shares or self._course.at(step.number).loss_left < 0.1:
             return {}
         # Under a large scale, a gradient of all zeros has some other cause.
-        if step.values.get("loss_scale", 1) > 64 and not any(self.fraction < v < 1 for v in shares.values()):
+        if step.values.get("loss_scale", 1) > 64 and not any(
+            self.fraction < v < 1 for v in shares.values()
+        ):
             return dict.fromkeys(shares, False)
         common = _share(shares, model, self.fraction) >= 0.1
         return {name: common and share > self.fraction for name, share in shares.items()}
@@ -62,7 +69,8 @@ class GradUnderflow(Sampled):
         worst = max(names, key=shares.__getitem__)
         return {
             "module": worst,
-            "message": f"{shares[worst]:.0%} of the fp16 gradient underflows in `{worst}`{others(names)}, "
+            "message": f"{shares[worst]:.0%} of the fp16 gradient underflows in "
+            f"`{worst}`{others(names)}, "
             f"at a loss scale of {number(scale)}.",
             "evidence": {"underflow_frac": shares[worst], "loss_scale": scale},
             "stat": "grad_underflow_frac",
@@ -81,8 +89,10 @@ class UpdatesLost(Sampled):
             "Updates are smaller than the gap between bf16 or fp16 numbers, and round away.",
             signal="Over `fraction` of a weight's elements that have a gradient stay as they were, "
             "in 3 samples at the full learning rate.",
-            look_alikes="Warm-up, a decayed learning rate and a loss that is nearly zero are left alone.",
-            remedy="Keep these weights in float32 and use autocast, or an optimizer with stochastic rounding.",
+            look_alikes="Warm-up, a decayed learning rate and a loss that is nearly zero are left "
+            "alone.",
+            remedy="Keep these weights in float32 and use autocast, or an optimizer with "
+            "stochastic rounding.",
             symptoms=("bf16 bfloat16 weights do not change", "layer norm stays at 1.0", "rounding"),
             explains=_NOT_LEARNING,
         ),
@@ -97,7 +107,11 @@ class UpdatesLost(Sampled):
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         halves = {info.name for info in model.modules if info.dtype in ("bfloat16", "float16")}
-        if not halves or not (progress := self._course.at(step.number)).full_rate or progress.loss_left < 0.1:
+        if (
+            not halves
+            or not (progress := self._course.at(step.number)).full_rate
+            or progress.loss_left < 0.1
+        ):
             return {}
         shares = step.modules("update_lost_frac")
         return {name: share > self.fraction for name, share in shares.items() if name in halves}
@@ -107,7 +121,8 @@ class UpdatesLost(Sampled):
         worst = max(names, key=shares.__getitem__)
         return {
             "module": worst,
-            "message": f"{shares[worst]:.0%} of the updates round away in {model.by_name[worst].dtype} "
+            "message": f"{shares[worst]:.0%} of the updates round away in "
+            f"{model.by_name[worst].dtype} "
             f"in `{worst}`{others(names)}.",
             "evidence": {"lost_frac": shares[worst], "lr": step.lr or 0.0},
             "stat": "update_lost_frac",
@@ -158,7 +173,11 @@ class LossScaleCollapse(Detector):
                     self._since,
                     f"The loss scale fell from {number(self._peak)} to {number(scale)} over "
                     f"{self._skips} skipped steps"
-                    + (f"; gradients turn non-finite in or just after `{module}`." if module else "."),
+                    + (
+                        f"; gradients turn non-finite in or just after `{module}`."
+                        if module
+                        else "."
+                    ),
                     last_step=step,
                     module=module,
                     evidence={"loss_scale": scale, "skipped_steps": self._skips},
@@ -179,7 +198,8 @@ class AdamEpsilon(Sampled):
             "Adam's eps outweighs the gradients and shrinks the updates, or is zero in fp16.",
             signal="eps exceeds sqrt(v) for `fraction` of the elements, in modules with `fraction` "
             "of the parameters, over 25 steps. Or weights are fp16 and eps is under 6e-8.",
-            look_alikes="Gradients of a loss that is nearly zero, and single biases, are left alone.",
+            look_alikes="Gradients of a loss that is nearly zero, and single biases, are left "
+            "alone.",
             remedy="Lower eps to far below the size of the gradients, or scale the loss up.",
             symptoms=("adam eps epsilon", "updates shrink learning is slow with tiny gradients"),
             explains=("loss_plateau", "update_ratio"),
@@ -193,13 +213,18 @@ class AdamEpsilon(Sampled):
         self._course.feed(window)
         self._optimizer.feed(window)
         for event in events(window, "optimizer_started"):
-            halves = [info.name for info in window.model.modules if info.trainable and info.dtype == "float16"]
+            halves = [
+                info.name
+                for info in window.model.modules
+                if info.trainable and info.dtype == "float16"
+            ]
             if halves and "beta2" in event.data and (eps := float(event.data.get("eps", 1))) < 6e-8:
                 yield Finding(
                     self.name,
                     "warning",
                     event.step,
-                    f"eps is {number(eps)}, which is zero in the fp16 that these weights and their moments use.",
+                    f"eps is {number(eps)}, which is zero in the fp16 that these weights and their "
+                    "moments use.",
                     modules=halves,
                     advice="Keep float32 weights under autocast, or raise eps to 1e-4.",
                     evidence={"eps": eps},
@@ -218,7 +243,8 @@ class AdamEpsilon(Sampled):
         share = _share(shares, model, self.fraction)
         return {
             "modules": [name for name, value in shares.items() if value > self.fraction],
-            "message": f"eps ({number(eps)}) is larger than the gradients of {share:.0%} of the parameters.",
+            "message": f"eps ({number(eps)}) is larger than the gradients of {share:.0%} of the "
+            "parameters.",
             "evidence": {"eps": eps, "share": share},
             "stat": "adam_eps_frac",
         }

@@ -122,7 +122,9 @@ class Course:
         """Take a window, before asking about its steps."""
 
         def joined(old: Series, new: Series) -> Series:
-            return Series(np.append(old.steps[-20:], new.steps), np.append(old.values[-20:], new.values))
+            return Series(
+                np.append(old.steps[-20:], new.steps), np.append(old.values[-20:], new.values)
+            )
 
         self._peak = max(self._peak, self._rate.values.max(initial=0.0))
         self._loss = joined(self._loss, window.series("loss"))
@@ -137,7 +139,9 @@ class Course:
         left = float(np.abs(losses).mean() / self._first) if len(losses) else 1.0
         if len(rates) < 2:
             return Progress(left, not len(self._rate))
-        return Progress(left, bool(rates[-2] >= rates[-1] >= 0.5 * max(self._peak, rates.max()) > 0))
+        return Progress(
+            left, bool(rates[-2] >= rates[-1] >= 0.5 * max(self._peak, rates.max()) > 0)
+        )
 
 
 class Streaks:
@@ -195,9 +199,15 @@ class Sampled(Detector):
             if confirmed:
                 self._open.update(confirmed)
                 names = in_order(confirmed.keys() - {""}, window.model)
-                fields = {"severity": "warning", "module": names[0] if names else None, "modules": names}
+                fields: dict[str, Any] = {
+                    "severity": "warning",
+                    "module": names[0] if names else None,
+                    "modules": names,
+                }
                 fields |= self.describe(step, window.model, names)
-                yield Finding(self.name, step=min(confirmed.values()), last_step=step.number, **fields)  # type: ignore[arg-type]
+                yield Finding(
+                    self.name, step=min(confirmed.values()), last_step=step.number, **fields
+                )
             self._open.difference_update(cleared)
             if cleared and not self._open:
                 yield ended(self.name, step.number)

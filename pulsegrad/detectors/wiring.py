@@ -24,7 +24,11 @@ class NotOptimized(Detector):
             look_alikes="Frozen parameters, and those that the loop updates by hand.",
             remedy="Build the optimizer after the model is complete. To leave these parameters "
             "as they are, set requires_grad=False.",
-            symptoms=("parameters missing from optimizer", "layers never train", "ModuleList plain list"),
+            symptoms=(
+                "parameters missing from optimizer",
+                "layers never train",
+                "ModuleList plain list",
+            ),
             explains=("dead_module", "dead_adapter", "loss_plateau"),
         ),
     )
@@ -43,11 +47,17 @@ class NotOptimized(Detector):
                 "warning",
                 int(event.data["since"]),
                 f"`{names[0]}` {story}: gradients come, and nothing is updated"
-                + (f". The same goes for {count(len(names) - 1, 'other module')}." if names[1:] else "."),
+                + (
+                    f". The same goes for {count(len(names) - 1, 'other module')}."
+                    if names[1:]
+                    else "."
+                ),
                 last_step=event.step,
                 module=names[0],
                 modules=names,
-                advice="Keep layers in nn.ModuleList or nn.ModuleDict, not in a plain list or dict." if held else "",
+                advice="Keep layers in nn.ModuleList or nn.ModuleDict, not in a plain list or dict."
+                if held
+                else "",
                 evidence={"modules": len(names)},
             )
 
@@ -61,13 +71,26 @@ class StaleGrads(Sampled):
         Kind(
             "stale_grads",
             "Gradients are never cleared, so each update also applies all earlier ones.",
-            signal="Gradients are present before a step's first backward pass, in 3 samples running.",
+            signal="Gradients are present before a step's first backward pass, in 3 samples "
+            "running.",
             look_alikes="Accumulation within a step is not counted.",
             remedy="Call optimizer.zero_grad() once in every step.",
             symptoms=("forgot zero_grad", "gradients accumulate keep growing", "loss oscillates"),
             explains=(
-                *("grad_explosion", "loss_spike", "loss_divergence", "update_ratio", "weight_drift"),
-                *("dead_units", "activation_growth", "clipping", "stale_second_moment", "loss_plateau"),
+                *(
+                    "grad_explosion",
+                    "loss_spike",
+                    "loss_divergence",
+                    "update_ratio",
+                    "weight_drift",
+                ),
+                *(
+                    "dead_units",
+                    "activation_growth",
+                    "clipping",
+                    "stale_second_moment",
+                    "loss_plateau",
+                ),
                 *("saturation", "activation_collapse", "attention_logit_growth"),
             ),
         ),
@@ -80,7 +103,8 @@ class StaleGrads(Sampled):
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
         left = step.values["grad_carryover"]
         return {
-            "message": f"Gradients of norm {number(left)} were left over from earlier steps when backward began.",
+            "message": f"Gradients of norm {number(left)} were left over from earlier steps when "
+            "backward began.",
             "evidence": {"grad_carryover": left},
             "stat": "grad_norm",
         }
@@ -99,7 +123,11 @@ class EvalMode(Sampled):
             look_alikes="Layers in eval mode from the start may be frozen on purpose: for dropout "
             "that is `info`, and for batch norm nothing.",
             remedy="Call model.train() after each validation.",
-            symptoms=("forgot model.train() after validation", "loss jumps at each epoch", "dropout off"),
+            symptoms=(
+                "forgot model.train() after validation",
+                "loss jumps at each epoch",
+                "dropout off",
+            ),
             explains=("loss_spike", "overfitting", "grad_explosion", "loss_divergence"),
         ),
     )
@@ -110,13 +138,24 @@ class EvalMode(Sampled):
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         flags = step.modules("eval_mode")
         self._trained.update(name for name, flag in flags.items() if not flag)
-        never = not self._trained and any(model.by_name[n].role == "dropout" for n in flags if n in model.by_name)
-        return {name: bool(flag) and (never or name in self._trained) for name, flag in flags.items()}
+        never = not self._trained and any(
+            model.by_name[n].role == "dropout" for n in flags if n in model.by_name
+        )
+        return {
+            name: bool(flag) and (never or name in self._trained) for name, flag in flags.items()
+        }
 
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
-        found: dict[str, Any] = {"module": None, "evidence": {"modules": len(names)}, "stat": "loss"}
+        found: dict[str, Any] = {
+            "module": None,
+            "evidence": {"modules": len(names)},
+            "stat": "loss",
+        }
         if self._trained:
-            return found | {"message": f"Training went on after `{names[0]}`{others(names)} switched to eval mode."}
+            return found | {
+                "message": f"Training went on after `{names[0]}`{others(names)} switched to eval "
+                "mode."
+            }
         return found | {
             "severity": "info",
             "message": f"`{names[0]}`{others(names)} train in eval mode, so dropout is off.",
@@ -132,21 +171,36 @@ class StaleAutocast(Sampled):
     kinds = (
         Kind(
             "stale_autocast",
-            "One autocast region spans several steps, so forward passes use old copies of the weights.",
+            "One autocast region spans several steps, so forward passes use old copies of the "
+            "weights.",
             signal="Exact: a cast that was cached in an earlier step is still served.",
             look_alikes="A region around one whole step is fine, as is cache_enabled=False.",
-            remedy="Enter torch.autocast inside the loop, around the forward pass and the loss alone.",
+            remedy="Enter torch.autocast inside the loop, around the forward pass and the loss "
+            "alone.",
             symptoms=("autocast amp flat loss", "weights change but loss does not"),
-            explains=("loss_plateau", "weight_drift", "loss_spike", "loss_divergence", "grad_explosion"),
+            explains=(
+                "loss_plateau",
+                "weight_drift",
+                "loss_spike",
+                "loss_divergence",
+                "grad_explosion",
+            ),
         ),
     )
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         cast = any(info.trainable and info.dtype == "float32" for info in model.modules)
-        return {"": step.values["autocast_stale"] > 0} if cast and "autocast_stale" in step.values else {}
+        return (
+            {"": step.values["autocast_stale"] > 0}
+            if cast and "autocast_stale" in step.values
+            else {}
+        )
 
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
-        return {"message": "Autocast still serves weights that it cast in an earlier step.", "stat": "loss"}
+        return {
+            "message": "Autocast still serves weights that it cast in an earlier step.",
+            "stat": "loss",
+        }
 
 
 @dataclass
@@ -159,9 +213,15 @@ class OptimizerReset(Detector):
             "The optimizer's moments were lost on resuming, or in the middle of the run.",
             signal="Exact: an optimizer that keeps state has none, though the step number, the "
             "scheduler or a like optimizer before it shows that training is under way.",
-            look_alikes="A new optimizer with another learning rate is taken for a new phase, and is `info`.",
-            remedy="Build the optimizer once, and restore it with optimizer.load_state_dict() when resuming.",
-            symptoms=("loss jumps after resuming from a checkpoint", "resumed run differs", "state lost"),
+            look_alikes="A new optimizer with another learning rate is taken for a new phase, and "
+            "is `info`.",
+            remedy="Build the optimizer once, and restore it with optimizer.load_state_dict() when "
+            "resuming.",
+            symptoms=(
+                "loss jumps after resuming from a checkpoint",
+                "resumed run differs",
+                "state lost",
+            ),
             explains=("loss_spike", "grad_explosion"),
         ),
     )
@@ -191,7 +251,8 @@ class OptimizerReset(Detector):
                 self.name,
                 "warning" if resumed or same else "info",
                 event.step,
-                f"{data.get('type', 'The optimizer')} began with empty state after {count(int(done), 'step')} of training.",
+                f"{data.get('type', 'The optimizer')} began with empty state after "
+                f"{count(int(done), 'step')} of training.",
                 evidence={"steps_done": done},
                 stat="loss",
             )
@@ -207,7 +268,11 @@ class DoubleSoftmax(Detector):
             "Probabilities are given to a loss that expects logits.",
             signal="Exact: in the graph, log-softmax takes the output of a softmax.",
             remedy="Remove the softmax from the model: cross-entropy applies its own.",
-            symptoms=("softmax before cross entropy", "loss stuck at 1.46", "accuracy a little low"),
+            symptoms=(
+                "softmax before cross entropy",
+                "loss stuck at 1.46",
+                "accuracy a little low",
+            ),
             explains=("loss_plateau", "grad_vanishing", "stale_second_moment"),
         ),
     )
@@ -216,7 +281,15 @@ class DoubleSoftmax(Detector):
         for event in events(window, self.name):
             module = next(iter(event.modules), None)
             message = f"Cross-entropy is given the output of a softmax{f', at `{module}`' if module else ''}."
-            yield Finding(self.name, "warning", event.step, message, module=module, modules=event.modules, stat="loss")
+            yield Finding(
+                self.name,
+                "warning",
+                event.step,
+                message,
+                module=module,
+                modules=event.modules,
+                stat="loss",
+            )
 
 
 class LossBroadcast(Detector):
@@ -225,7 +298,8 @@ class LossBroadcast(Detector):
     kinds = (
         Kind(
             "loss_broadcast",
-            "Shapes (n, 1) and (n) broadcast in the loss, which compares every output with every target.",
+            "Shapes (n, 1) and (n) broadcast in the loss, which compares every output with every "
+            "target.",
             signal="Exact, for torch's MSE, Huber and smooth L1 losses.",
             look_alikes="A loss that is written by hand is not checked.",
             remedy="Give outputs and targets the same shape, with squeeze(-1) or unsqueeze(-1).",
@@ -238,7 +312,9 @@ class LossBroadcast(Detector):
         for event in events(window, self.name):
             size = int(event.data["size"])
             message = f"The loss compares each of {size} outputs with all {size} targets."
-            yield Finding(self.name, "warning", event.step, message, evidence={"size": size}, stat="loss")
+            yield Finding(
+                self.name, "warning", event.step, message, evidence={"size": size}, stat="loss"
+            )
 
 
 class ReplicaDivergence(Detector):
@@ -248,8 +324,10 @@ class ReplicaDivergence(Detector):
         Kind(
             "replica_divergence",
             "Weights that began equal on all ranks have drifted apart.",
-            signal="Fixed elements of a module's weights differ by over 1e-5 in 2 comparisons running.",
-            look_alikes="Shards and ranks that begin with different weights are not compared. Local "
+            signal="Fixed elements of a module's weights differ by over 1e-5 in 2 comparisons "
+            "running.",
+            look_alikes="Shards and ranks that begin with different weights are not compared. "
+            "Local "
             "SGD differs on purpose: switch this detector off for it.",
             remedy="Call the DistributedDataParallel wrapper, not its .module, and keep the last "
             "backward pass of a step outside no_sync().",
@@ -274,7 +352,8 @@ class ReplicaDivergence(Detector):
                     self.name,
                     "critical",
                     self._since,
-                    f"Ranks 0 and {rank} hold different weights in `{names[0]}`{others(names)}, by up to {gap:.2%}.",
+                    f"Ranks 0 and {rank} hold different weights in `{names[0]}`{others(names)}, by "
+                    f"up to {gap:.2%}.",
                     last_step=event.step,
                     module=names[0],
                     modules=names,

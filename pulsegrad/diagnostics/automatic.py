@@ -59,7 +59,9 @@ class NoiseProbe(Probe):
         if site.name != ROOT or self._accumulation is None:
             return None
         replicas = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-        report = self._accumulation.estimate(self._size, replicas, site.step) if self._size else None
+        report = (
+            self._accumulation.estimate(self._size, replicas, site.step) if self._size else None
+        )
         self._accumulation.close()
         self._accumulation, self._size = None, 0
         return self._history.update(report).numbers() if report and report.ok else None
@@ -119,7 +121,9 @@ class BadBatch(Detector):
 
     def observe(self, window: Window) -> Iterator[Finding]:
         for step in window.samples:
-            if found := [text for word, text in _PROBLEMS.items() if step.values.get(f"batch_{word}")]:
+            if found := [
+                text for word, text in _PROBLEMS.items() if step.values.get(f"batch_{word}")
+            ]:
                 message = f"The batch of step {step.number:,} has {' and '.join(found)}."
                 yield Finding(self.name, "warning", step.number, message, stat="batch_problems")
 
@@ -142,12 +146,17 @@ class PlasticityLoss(Sampled):
         worst = max(dormant, key=dormant.__getitem__)
         return {
             "module": worst,
-            "message": f"The plasticity score is {score:.2f}, from {self._best:.2f} at best. In `{worst}`, "
+            "message": f"The plasticity score is {score:.2f}, from {self._best:.2f} at best. In "
+            f"`{worst}`, "
             f"{dormant[worst]:.0%} of the units are dormant.",
             "evidence": {"score": score, "best": self._best},
             "stat": "plasticity_score",
         }
 
 
-PROBES: dict[str, type[Probe]] = {"gns": NoiseProbe, "plasticity": PlasticityProbe, "batch": BatchProbe}
+PROBES: dict[str, type[Probe]] = {
+    "gns": NoiseProbe,
+    "plasticity": PlasticityProbe,
+    "batch": BatchProbe,
+}
 DETECTORS: dict[str, type[Detector]] = {"plasticity": PlasticityLoss, "batch": BadBatch}

@@ -35,12 +35,19 @@ class BatchInspector(WithHistory):
     """It reads values, so on an accelerator it waits for them."""
 
     def __init__(
-        self, expected_num_classes: int | None = None, max_abs_value: float | None = 1e4, imbalance: float = 0.95
+        self,
+        expected_num_classes: int | None = None,
+        max_abs_value: float | None = 1e4,
+        imbalance: float = 0.95,
     ) -> None:
         if expected_num_classes is not None and expected_num_classes < 1:
             raise ValueError(f"expected_num_classes must be 1 or more, not {expected_num_classes}.")
         self.history: History[BatchReport] = History()
-        self._classes, self._largest, self._imbalance = expected_num_classes, max_abs_value, imbalance
+        self._classes, self._largest, self._imbalance = (
+            expected_num_classes,
+            max_abs_value,
+            imbalance,
+        )
 
     def _values(self, name: str, tensor: Tensor, is_input: bool) -> Iterator[Problem]:
         if not tensor.numel():
@@ -50,29 +57,53 @@ class BatchInspector(WithHistory):
         masklike = values.dtype is torch.bool or _MAY_BE_CONSTANT.search(name)
         if values.is_floating_point():
             if bad := int((values.isnan() if masklike else ~values.isfinite()).sum()):
-                yield "non_finite", f"`{name}` has {count(bad, 'non-finite value')} (NaN or infinity)."
+                yield (
+                    "non_finite",
+                    f"`{name}` has {count(bad, 'non-finite value')} (NaN or infinity).",
+                )
             peak = float(values.nan_to_num(0, 0, 0).abs().max())
             if self._largest is not None and peak > self._largest and not masklike:
-                yield "extreme", f"`{name}` has an extreme value: {number(peak)}, above {number(self._largest)}."
+                yield (
+                    "extreme",
+                    f"`{name}` has an extreme value: {number(peak)}, above "
+                    f"{number(self._largest)}.",
+                )
         if is_input and not masklike and values.numel() > 1 and bool(values.min() == values.max()):
             yield "constant", f"`{name}` is constant: every value is {number(float(values.max()))}."
 
     def _labels(self, name: str, labels: Tensor) -> Iterator[Problem]:
         labels = labels.long()
         if not len(labels := labels[labels != IGNORED]):
-            yield "all_ignored", f"Every label in `{name}` is {IGNORED}, so all are ignored and the loss is NaN."
+            yield (
+                "all_ignored",
+                f"Every label in `{name}` is {IGNORED}, so all are ignored and the loss is NaN.",
+            )
             return
         wrong = (labels < 0) | (labels >= self._classes) if self._classes else labels < 0
         if wrong.any():
             allowed = f"0 to {self._classes - 1}" if self._classes else "0 and up"
-            yield "label_range", f"`{name}` has {count(int(wrong.sum()), 'label')} out of range ({allowed}), such as {int(labels[wrong][0])}."
+            yield (
+                "label_range",
+                f"`{name}` has {count(int(wrong.sum()), 'label')} out of range ({allowed}), such "
+                f"as {int(labels[wrong][0])}.",
+            )
         values, counts = labels.unique(return_counts=True)
-        if len(labels) >= 16 and self._classes != 1 and (share := int(counts.max()) / len(labels)) >= self._imbalance:
-            yield "imbalance", f"`{name}` has a severe imbalance: {share:.0%} is class {int(values[counts.argmax()])}."
+        if (
+            len(labels) >= 16
+            and self._classes != 1
+            and (share := int(counts.max()) / len(labels)) >= self._imbalance
+        ):
+            yield (
+                "imbalance",
+                f"`{name}` has a severe imbalance: {share:.0%} is class "
+                f"{int(values[counts.argmax()])}.",
+            )
 
     def check(self, inputs: Any, targets: Any = None, step: int | None = None) -> BatchReport:
         """``inspect``, without keeping or sending the report."""
-        if isinstance(targets, list | tuple) and all(isinstance(item, int | float) for item in targets):
+        if isinstance(targets, list | tuple) and all(
+            isinstance(item, int | float) for item in targets
+        ):
             targets = torch.tensor(targets)
         found: list[Problem] = []
         tensors = [*live.leaves(inputs, "inputs"), *live.leaves(targets, "targets")]
@@ -95,5 +126,9 @@ class BatchInspector(WithHistory):
     def inspect(self, inputs: Any, targets: Any = None, step: int | None = None) -> BatchReport:
         """Look at tensors, which may be nested in dicts, lists and tuples."""
         report = self.check(inputs, targets, step)
-        live.publish(report, kind="bad_batch", severity="info" if set(report.problems) == {"imbalance"} else "warning")
+        live.publish(
+            report,
+            kind="bad_batch",
+            severity="info" if set(report.problems) == {"imbalance"} else "warning",
+        )
         return self.history.add(report)

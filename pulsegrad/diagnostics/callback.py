@@ -12,7 +12,9 @@ from pulsegrad.text import describe
 try:
     from transformers import TrainerCallback
 except ImportError as error:
-    raise ImportError("PulseGradCallback needs transformers: install it, or PulseGrad's [hf] extra.") from error
+    raise ImportError(
+        "PulseGradCallback needs transformers: install it, or PulseGrad's [hf] extra."
+    ) from error
 
 
 def _own_loss(outputs: Any, targets: None) -> Any:
@@ -26,7 +28,11 @@ class PulseGradCallback(TrainerCallback):  # type: ignore[misc]
     """
 
     def __init__(
-        self, gns_every: int = 100, plasticity_every: int = 100, guard: TrainGuard | None = None, stop: bool = True
+        self,
+        gns_every: int = 100,
+        plasticity_every: int = 100,
+        guard: TrainGuard | None = None,
+        stop: bool = True,
     ) -> None:
         self.tracker: DiagnosticsTracker | None = None
         self._options, self._stops = (gns_every, plasticity_every, guard), stop
@@ -34,12 +40,18 @@ class PulseGradCallback(TrainerCallback):  # type: ignore[misc]
         self._hook: Any = None
         self._measures = True
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, model: Any = None, **_: Any
+    ) -> None:
         self.tracker = DiagnosticsTracker(model, _own_loss, *self._options)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+    def on_step_begin(
+        self, args: Any, state: Any, control: Any, model: Any = None, **_: Any
+    ) -> None:
         def keep(module: Any, positional: Any, named: dict[str, Any]) -> None:
-            self._batch = {key: value for key, value in named.items() if key != "num_items_in_batch"}
+            self._batch = {
+                key: value for key, value in named.items() if key != "num_items_in_batch"
+            }
 
         if self._measures and self.tracker and self.tracker.due(state.global_step + 1):
             self._hook = model.register_forward_pre_hook(keep, with_kwargs=True)
@@ -55,8 +67,15 @@ class PulseGradCallback(TrainerCallback):  # type: ignore[misc]
             self._measures = False
             say(f"PulseGradCallback has stopped measuring, and still guards: {describe(error)}")
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+    def on_evaluate(
+        self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any
+    ) -> None:
         loss = (metrics or {}).get("eval_loss")
-        if self.tracker and loss is not None and self.tracker.step(state.global_step, val_loss=loss) and self._stops:
+        if (
+            self.tracker
+            and loss is not None
+            and self.tracker.step(state.global_step, val_loss=loss)
+            and self._stops
+        ):
             say(f"stopping the Trainer. {self.tracker.decision.reason}")
             control.should_training_stop = True

@@ -48,7 +48,9 @@ class ExamplesReport(Report):
     suspects: tuple[Id, ...] = ()
     """Up to 100 of the examples most likely to be mislabelled."""
     tool: ClassVar = "examples"
-    charted: ClassVar = {name: name for name in ("mean_aum", "mean_el2n", "mean_confidence", "forgetting_events")}
+    charted: ClassVar = {
+        name: name for name in ("mean_aum", "mean_el2n", "mean_confidence", "forgetting_events")
+    }
 
 
 class _Tracker(ExampleTable, ABC):
@@ -59,14 +61,21 @@ class _Tracker(ExampleTable, ABC):
         """Take a batch: its ids, its logits (examples by classes) and its labels. -100 is skipped."""
         scores = torch.as_tensor(logits).detach().to("cpu", torch.float32).numpy()
         labels = torch.as_tensor(y).cpu().numpy()
-        if scores.ndim != 2 or scores.shape[1] < 2 or labels.shape != scores.shape[:1] or len(ids) != len(labels):
+        if (
+            scores.ndim != 2
+            or scores.shape[1] < 2
+            or labels.shape != scores.shape[:1]
+            or len(ids) != len(labels)
+        ):
             raise ValueError(
                 f"Logits must be examples by classes, with an id and a label for each: got logits "
                 f"{scores.shape}, labels {labels.shape} and {len(ids)} ids."
             )
         if labels.dtype.kind not in "iu":
             raise ValueError(f"Labels must be integers, not {labels.dtype}.")
-        scores = np.ascontiguousarray(scores.T)  # Reducing over a few classes is quickest this way round.
+        scores = np.ascontiguousarray(
+            scores.T
+        )  # Reducing over a few classes is quickest this way round.
         top = scores.max(axis=0)
         if not (kept := (labels != -100) & np.isfinite(top)).all():
             ids = [key for key, keep in zip(ids, kept, strict=True) if keep]
@@ -74,7 +83,9 @@ class _Tracker(ExampleTable, ABC):
         if not len(labels):
             return
         if labels.min() < 0 or labels.max() >= len(scores):
-            raise ValueError(f"Labels must be from 0 to {len(scores) - 1}, not {labels.min()} to {labels.max()}.")
+            raise ValueError(
+                f"Labels must be from 0 to {len(scores) - 1}, not {labels.min()} to {labels.max()}."
+            )
         rows = self.rows_of(ids)
         values = self._observe(rows, scores - top, (labels, np.arange(len(labels))))
         np.add.at(self._data["count"], rows, np.int32(1))
@@ -95,8 +106,12 @@ class _Tracker(ExampleTable, ABC):
 
     def _examples(self, rows: Array) -> list[Example]:
         fields = {name: values[rows].tolist() for name, values in self._fields().items()}
-        cells = zip(self.ids(rows), self.column("count")[rows].tolist(), *fields.values(), strict=True)
-        return [Example(key, seen, **dict(zip(fields, rest, strict=True))) for key, seen, *rest in cells]
+        cells = zip(
+            self.ids(rows), self.column("count")[rows].tolist(), *fields.values(), strict=True
+        )
+        return [
+            Example(key, seen, **dict(zip(fields, rest, strict=True))) for key, seen, *rest in cells
+        ]
 
     def _lowest(self, values: Array, k: int) -> list[Example]:
         if k < 0:
@@ -107,7 +122,11 @@ class _Tracker(ExampleTable, ABC):
         ids = tuple(self.ids(suspects[:100]))
         problem = f"{count(len(suspects), 'example')} of {len(self):,} {why}: {some([str(key) for key in ids], 5)}."
         report = ExamplesReport(
-            step=self._step, warnings=(problem,) if ids else (), examples=len(self), suspects=ids, **numbers
+            step=self._step,
+            warnings=(problem,) if ids else (),
+            examples=len(self),
+            suspects=ids,
+            **numbers,
         )
         live.publish(report, kind="suspect_labels" if ids else None, severity="info")
         return report
@@ -147,7 +166,9 @@ class AUMTracker(_Tracker):
         aum = self._mean("margin")
         low = np.flatnonzero(aum < self.low_aum_threshold)
         why = f"have an AUM under {self.low_aum_threshold:g}"
-        return self._summary(low[aum[low].argsort()], why, mean_aum=float(aum.mean()) if len(aum) else None)
+        return self._summary(
+            low[aum[low].argsort()], why, mean_aum=float(aum.mean()) if len(aum) else None
+        )
 
 
 class EL2NTracker(_Tracker):
@@ -159,7 +180,11 @@ class EL2NTracker(_Tracker):
     def _observe(self, rows: Array, scores: Array, true: tuple[Array, Array]) -> Array:
         errors = _softmax(scores)
         errors[true] -= 1
-        np.add.at(self._data["error"], rows, sizes := np.sqrt((errors * errors).sum(axis=0)).astype(np.float64))
+        np.add.at(
+            self._data["error"],
+            rows,
+            sizes := np.sqrt((errors * errors).sum(axis=0)).astype(np.float64),
+        )
         return np.asarray(sizes)
 
     def _fields(self) -> dict[str, Array]:
@@ -213,7 +238,9 @@ class ExampleDynamicsTracker(_Tracker):
             data["forgotten"][own] += data["last"][own] & ~right
             data["correct"][own] += right
             data["last"][own] = right
-            rows, correct = (np.delete(rows, now), np.delete(correct, now)) if repeats else (rows[:0], correct)
+            rows, correct = (
+                (np.delete(rows, now), np.delete(correct, now)) if repeats else (rows[:0], correct)
+            )
         return np.asarray(chances)
 
     def _merge(self, rows: Array, theirs: dict[str, Array]) -> None:
@@ -253,14 +280,20 @@ class ExampleDynamicsTracker(_Tracker):
 
     def unforgettable(self) -> list[Example]:
         """Those that were learned, and never forgotten."""
-        return self._examples(np.flatnonzero((self.column("correct") > 0) & (self.column("forgotten") == 0)))
+        return self._examples(
+            np.flatnonzero((self.column("correct") > 0) & (self.column("forgotten") == 0))
+        )
 
     def cartography_region(self, name: str) -> list[Example]:
         """The easy, ambiguous or hard examples, the most typical first."""
         regions, fields = self._regions(), self._fields()
         if (key := name.lower().replace("_", "-").removesuffix("-to-learn")) not in regions:
             raise ValueError(f"There is no region {name!r}. {hint(name, regions)}")
-        order = {"easy": -fields["confidence"], "hard": fields["confidence"], "ambiguous": -fields["variability"]}
+        order = {
+            "easy": -fields["confidence"],
+            "hard": fields["confidence"],
+            "ambiguous": -fields["variability"],
+        }
         rows = np.flatnonzero(regions[key])
         return self._examples(rows[order[key][rows].argsort(kind="stable")])
 
@@ -279,9 +312,13 @@ class ExampleDynamicsTracker(_Tracker):
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """The data map, of up to 20,000 examples, as a matplotlib figure."""
-        fields = {name: values[:: 1 + len(self) // 20_000] for name, values in self._fields().items()}
+        fields = {
+            name: values[:: 1 + len(self) // 20_000] for name, values in self._fields().items()
+        }
         figure, axes = pyplot().subplots(layout="constrained")
-        dots = axes.scatter(fields["variability"], fields["confidence"], 8, fields["correctness"], vmin=0, vmax=1)
+        dots = axes.scatter(
+            fields["variability"], fields["confidence"], 8, fields["correctness"], vmin=0, vmax=1
+        )
         axes.set(xlabel="variability", ylabel="confidence")
         figure.colorbar(dots, label="share of times correct")
         return finished(figure, path)

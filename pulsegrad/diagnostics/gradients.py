@@ -33,7 +33,10 @@ class GradientReport(Report):
     vanishing: tuple[str, ...]
     exploding: tuple[str, ...]
     tool: ClassVar = "gradient_health"
-    charted: ClassVar = {"total_norm": "inspected_grad_norm", "update_ratio": "inspected_update_ratio"}
+    charted: ClassVar = {
+        "total_norm": "inspected_grad_norm",
+        "update_ratio": "inspected_update_ratio",
+    }
 
 
 def _by_module(layout: Layout, parameters: list[Tensor], tensors: list[Any]) -> dict[str, float]:
@@ -47,42 +50,70 @@ def _by_module(layout: Layout, parameters: list[Tensor], tensors: list[Any]) -> 
 class GradientHealthMonitor(WithHistory):
     """Fixed thresholds, for a look by hand. The detectors judge a run by its own history."""
 
-    def __init__(self, max_grad_norm: float | None = None, vanishing: float = 1e-8, exploding: float = 1e3) -> None:
+    def __init__(
+        self, max_grad_norm: float | None = None, vanishing: float = 1e-8, exploding: float = 1e3
+    ) -> None:
         if max_grad_norm is not None and max_grad_norm <= 0:
             raise ValueError(f"max_grad_norm must be above 0, not {max_grad_norm}.")
         self.history: History[GradientReport] = History()
         self._limit, self._low, self._high = max_grad_norm, vanishing, exploding
 
-    def inspect(self, model: nn.Module, step: int | None = None, lr: float | None = None) -> GradientReport:
+    def inspect(
+        self, model: nn.Module, step: int | None = None, lr: float | None = None
+    ) -> GradientReport:
         """Call after ``backward()``."""
         layout, parameters = Layout([model]), [p for p in model.parameters() if p.grad is not None]
         if any(map(is_distributed, parameters)):
-            raise ValueError("This sees one rank's shard only. pug.init() gives a sharded model's true norms.")
+            raise ValueError(
+                "This sees one rank's shard only. pug.init() gives a sharded model's true norms."
+            )
         grads = _by_module(layout, parameters, [p.grad for p in parameters])  # type: ignore[arg-type]
         weights = _by_module(layout, parameters, parameters) if lr is not None else {}  # type: ignore[arg-type]
         total, size = (math.sqrt(sum(v * v for v in table.values())) for table in (grads, weights))
         bad = tuple(name for name, norm in grads.items() if not math.isfinite(norm))
         # An adapter's factor rightly has no gradient while its partner is still zero.
-        low = tuple(n for n, norm in grads.items() if norm < self._low and (norm or not total or not layout.info.by_name[n].adapter))
-        high = tuple(sorted((n for n, norm in grads.items() if self._high < norm < math.inf), key=lambda n: -grads[n]))
+        low = tuple(
+            n
+            for n, norm in grads.items()
+            if norm < self._low and (norm or not total or not layout.info.by_name[n].adapter)
+        )
+        high = tuple(
+            sorted(
+                (n for n, norm in grads.items() if self._high < norm < math.inf),
+                key=lambda n: -grads[n],
+            )
+        )
         warnings = [
-            f"Gradients are {word} in {some([f'`{name}`' for name in names])} (norm {number(grads[names[0]])})."
+            f"Gradients are {word} in {some([f'`{name}`' for name in names])} (norm "
+            f"{number(grads[names[0]])})."
             for word, names in (("non-finite", bad), ("exploding", high), ("vanishing", low))
             if names
         ]
         report = GradientReport(
             step=step,
-            warnings=tuple(warnings) if grads else ("No parameter has a gradient: call this after backward().",),
+            warnings=tuple(warnings)
+            if grads
+            else ("No parameter has a gradient: call this after backward().",),
             total_norm=total,
-            clip_coefficient=None if self._limit is None else min(self._limit / (total + 1e-6), 1.0),
+            clip_coefficient=None
+            if self._limit is None
+            else min(self._limit / (total + 1e-6), 1.0),
             update_ratio=float(lr) * total / size if lr is not None and size else None,
             layer_norms=grads,
-            layer_update_ratios={n: float(lr or 0) * grads[n] / norm for n, norm in weights.items() if norm},
+            layer_update_ratios={
+                n: float(lr or 0) * grads[n] / norm for n, norm in weights.items() if norm
+            },
             non_finite=bad,
             vanishing=low,
             exploding=high,
         )
-        live.publish(report, model, "gradient_health", "warning" if bad or high else "info", [*bad, *high, *low])
+        live.publish(
+            report,
+            model,
+            "gradient_health",
+            "warning" if bad or high else "info",
+            [*bad, *high, *low],
+        )
         return self.history.add(report)
 
 
@@ -118,7 +149,10 @@ class GradientConfusionMonitor(WithHistory):
             parts = [grads for _, grads in live.split_gradients(inner, loss_fn, x, y, splits)]
         sizes = [math.hypot(*norms(grads)) for grads in parts]
         cosines = [
-            sum(float((a * b).sum(dtype=torch.float64)) for a, b in zip(parts[i], parts[j], strict=True))
+            sum(
+                float((a * b).sum(dtype=torch.float64))
+                for a, b in zip(parts[i], parts[j], strict=True)
+            )
             / (sizes[i] * sizes[j] or math.inf)
             for i, j in combinations(range(splits), 2)
         ]
@@ -126,7 +160,9 @@ class GradientConfusionMonitor(WithHistory):
         problem = f"The parts of the batch pull against each other: their lowest cosine is {min(cosines):.2f}."
         report = ConfusionReport(
             step=step,
-            warnings=("The gradients are not finite.",) if math.isnan(conflict) else (problem,) * (conflict > 0.25),
+            warnings=("The gradients are not finite.",)
+            if math.isnan(conflict)
+            else (problem,) * (conflict > 0.25),
             mean_cosine=fmean(cosines),
             min_cosine=min(cosines),
             max_cosine=max(cosines),

@@ -35,7 +35,10 @@ class GuardReport(Report):
     plateau_step: int | None = None
     """Where the gain that is left falls under ``min_improvement``."""
     tool: ClassVar = "train_guard"
-    charted: ClassVar = {"expected_gain": "guard_expected_gain", "predicted_final_loss": "guard_predicted_loss"}
+    charted: ClassVar = {
+        "expected_gain": "guard_expected_gain",
+        "predicted_final_loss": "guard_predicted_loss",
+    }
 
     def __bool__(self) -> bool:
         return self.should_stop
@@ -56,12 +59,16 @@ class _Fit:
         # The noise's size is uncertain too: three numbers were fitted to these few points.
         random, free = np.random.default_rng(0), len(steps) - 3
         widen = np.sqrt(len(steps) / random.chisquare(free, (_RESAMPLES, 1)))
-        self.resampled = self.solve(fitted + widen * random.choice(losses - fitted, (_RESAMPLES, len(steps))))
+        self.resampled = self.solve(
+            fitted + widen * random.choice(losses - fitted, (_RESAMPLES, len(steps)))
+        )
 
     def shapes(self, steps: Floats) -> Floats:
         time = steps + self._shift
         power = (time / self._first) ** -_POWERS[:, None]
-        return np.concatenate([power, np.exp(-_DECAYS[:, None] * (time - self._first) / self._span)])
+        return np.concatenate(
+            [power, np.exp(-_DECAYS[:, None] * (time - self._first) / self._span)]
+        )
 
     def solve(self, curves: Floats) -> tuple[Any, Floats, Floats]:
         products = np.maximum(curves @ self._centred.T, 0)
@@ -82,20 +89,31 @@ class TrainGuard:
     """
 
     def __init__(
-        self, min_improvement: float = 0.01, max_steps: int | None = None, min_points: int = 6, patience: int = 5
+        self,
+        min_improvement: float = 0.01,
+        max_steps: int | None = None,
+        min_points: int = 6,
+        patience: int = 5,
     ) -> None:
         if min_points < 5 or patience < 1 or min_improvement < 0:
-            raise ValueError("min_points must be 5 or more, patience 1 or more, and min_improvement not negative.")
+            raise ValueError(
+                "min_points must be 5 or more, patience 1 or more, and min_improvement not "
+                "negative."
+            )
         self._enough, self._horizon = min_improvement, math.inf if max_steps is None else max_steps
         self._min_points, self._patience = min_points, patience
         self._losses: dict[int, float] = {}
 
     def record(self, step: int, val_loss: Any) -> None:
         """Add a validation loss. One for the same step replaces the earlier."""
-        self._losses[int(step)] = float(val_loss.detach() if hasattr(val_loss, "detach") else val_loss)
+        self._losses[int(step)] = float(
+            val_loss.detach() if hasattr(val_loss, "detach") else val_loss
+        )
 
     def _points(self) -> tuple[Floats, Floats]:
-        points = [(step, loss) for step, loss in sorted(self._losses.items()) if math.isfinite(loss)]
+        points = [
+            (step, loss) for step, loss in sorted(self._losses.items()) if math.isfinite(loss)
+        ]
         table = np.array(points, dtype=np.float64).reshape(-1, 2)
         return table[:, 0], table[:, 1]
 
@@ -107,17 +125,25 @@ class TrainGuard:
         if latest is not None and not math.isfinite(self._losses[latest]):
             stop, reason = True, "The validation loss is not finite."
         elif len(steps) < self._min_points:
-            stop, reason = False, f"Only {len(steps)} of the {self._min_points} validations that a fit needs."
+            stop, reason = (
+                False,
+                f"Only {len(steps)} of the {self._min_points} validations that a fit needs.",
+            )
         else:
             stop, reason, fields = self._decide(steps, losses)
         when = latest if step is None else step
-        report = GuardReport(step=when, warnings=(reason,) if stop else (), should_stop=stop, reason=reason, **fields)
+        report = GuardReport(
+            step=when, warnings=(reason,) if stop else (), should_stop=stop, reason=reason, **fields
+        )
         live.publish(report, kind="little_left_to_gain", severity="info")
         return report
 
     def _decide(self, steps: Floats, losses: Floats) -> tuple[bool, str, dict[str, Any]]:
         fit = _Fit(steps, losses)
-        ends, floor = np.array([steps[-1], max(self._horizon, steps[-1])]), 0 if losses.min() >= 0 else -np.inf
+        ends, floor = (
+            np.array([steps[-1], max(self._horizon, steps[-1])]),
+            0 if losses.min() >= 0 else -np.inf,
+        )
         now, final = np.maximum(fit.at(ends, fit.best)[0], floor).tolist()
         others = np.maximum(fit.at(ends, fit.resampled), floor)
         hopeful = float(np.quantile(others[:, 0] - others[:, 1], 0.95))
@@ -132,23 +158,43 @@ class TrainGuard:
             "plateau_step": round(flat[0]) if len(flat) else None,
         }
         since = len(losses) - 1 - int(losses.argmin())
-        if since >= self._patience and losses[-3:].min() > losses.min() + max(enough, 3 * np.median(np.abs(np.diff(losses, 2))) / 2):
+        if since >= self._patience and losses[-3:].min() > losses.min() + max(
+            enough, 3 * np.median(np.abs(np.diff(losses, 2))) / 2
+        ):
             best = f"{number(losses.min())} at step {int(steps[losses.argmin()]):,}"
-            return True, f"The validation loss has been worse than its best, {best}, for {count(since, 'validation')}.", fields
+            return (
+                True,
+                f"The validation loss has been worse than its best, {best}, for "
+                f"{count(since, 'validation')}.",
+                fields,
+            )
         outlook = f"the loss should fall by {number(now - final)} more, and by {number(hopeful)} at the most"
-        return hopeful <= enough, f"{'Little is' if hopeful <= enough else 'More may be'} left to gain: {outlook}.", fields
+        return (
+            hopeful <= enough,
+            f"{'Little is' if hopeful <= enough else 'More may be'} left to gain: {outlook}.",
+            fields,
+        )
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """The points, the fitted curve and its 90% band, as a matplotlib figure."""
         steps, losses = self._points()
         if len(steps) < self._min_points:
-            raise ValueError(f"A curve needs {self._min_points} validations, and there are {len(steps)}.")
+            raise ValueError(
+                f"A curve needs {self._min_points} validations, and there are {len(steps)}."
+            )
         fit = _Fit(steps, losses)
-        ahead = np.linspace(steps[0], 2 * steps[-1] if self._horizon == math.inf else self._horizon, 200)
+        ahead = np.linspace(
+            steps[0], 2 * steps[-1] if self._horizon == math.inf else self._horizon, 200
+        )
         figure, axes = pyplot().subplots(layout="constrained")
         axes.plot(steps, losses, ".", label="validation loss")
         axes.plot(ahead, fit.at(ahead, fit.best)[0], label="fit")
-        axes.fill_between(ahead, *np.quantile(fit.at(ahead, fit.resampled), [0.05, 0.95], axis=0), alpha=0.25, label="90%")
+        axes.fill_between(
+            ahead,
+            *np.quantile(fit.at(ahead, fit.resampled), [0.05, 0.95], axis=0),
+            alpha=0.25,
+            label="90%",
+        )
         axes.set_xlabel("step")
         axes.legend()
         return finished(figure, path)

@@ -55,7 +55,9 @@ def publish(
     for stat, values in (tables or {}).items():
         for name, value in values.items():
             run.logbook.add({stat: value}, step, name)
-    if kind and (report.warnings or any(f.kind == kind and not f.resolved for f in run.feed.findings)):
+    if kind and (
+        report.warnings or any(f.kind == kind and not f.resolved for f in run.feed.findings)
+    ):
         finding = Finding(
             kind,
             severity,
@@ -115,12 +117,22 @@ def _rows(batch: Any, rows: slice, size: int) -> Any:
         return batch[rows] if batch.dim() and len(batch) == size else batch
     if isinstance(batch, Mapping):
         return {key: _rows(item, rows, size) for key, item in batch.items()}
-    return tuple(_rows(item, rows, size) for item in batch) if isinstance(batch, list | tuple) else batch
+    return (
+        tuple(_rows(item, rows, size) for item in batch)
+        if isinstance(batch, list | tuple)
+        else batch
+    )
 
 
 def call(model: nn.Module, x: Any) -> Any:
     """A dict gives keyword arguments, and a tuple positional ones."""
-    return model(**x) if isinstance(x, Mapping) else model(*x) if isinstance(x, list | tuple) else model(x)
+    return (
+        model(**x)
+        if isinstance(x, Mapping)
+        else model(*x)
+        if isinstance(x, list | tuple)
+        else model(x)
+    )
 
 
 def split_gradients(
@@ -129,7 +141,10 @@ def split_gradients(
     """The size and the gradient of each part of a batch. ``.grad`` is never written."""
     size = batch_size(x)
     if not 2 <= splits <= size:
-        raise ValueError(f"A batch of {size} cannot be cut into {splits} parts: at least 2 are needed, none empty.")
+        raise ValueError(
+            f"A batch of {size} cannot be cut into {splits} parts: at least 2 are needed, none "
+            "empty."
+        )
     if isinstance(y, Tensor) and y.dim() and len(y) != size:
         raise ValueError(f"There are {size} inputs but {len(y)} targets.")
     parameters = [p for p in model.parameters() if p.requires_grad]
@@ -140,4 +155,7 @@ def split_gradients(
         with torch.enable_grad():
             loss = loss_fn(call(model, _rows(x, rows, size)), _rows(y, rows, size))
             grads = torch.autograd.grad(loss.mean(), parameters, materialize_grads=True)
-        yield rows.stop - rows.start, [grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
+        yield (
+            rows.stop - rows.start,
+            [grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32)) for grad in grads],
+        )

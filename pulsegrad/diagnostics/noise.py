@@ -36,7 +36,13 @@ class NoiseReport(Report):
 def _report(noise: float, signal: float, size: int, step: int | None) -> NoiseReport:
     broken = not math.isfinite(noise + signal)
     gns = math.nan if broken else max(noise, 0.0) / signal if signal > 0 else math.inf
-    regime = "under-batched" if size < gns / 2 else "over-batched" if size > 2 * gns else "near the frontier"
+    regime = (
+        "under-batched"
+        if size < gns / 2
+        else "over-batched"
+        if size > 2 * gns
+        else "near the frontier"
+    )
     return NoiseReport(
         step=step,
         warnings=("The gradients are not finite.",) if broken else (),
@@ -121,7 +127,11 @@ class Accumulation:
         def hear(grad: Tensor | None) -> None:
             if grad is not None and not live.state.measuring:
                 values = local(grad)
-                heard.append(torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32)))
+                heard.append(
+                    torch.linalg.vector_norm(
+                        values, dtype=torch.promote_types(values.dtype, torch.float32)
+                    )
+                )
 
         handles = [parameter.register_hook(hear) for parameter in self._parameters]
         self.close = weakref.finalize(self, lambda: [handle.remove() for handle in handles])
@@ -135,7 +145,9 @@ class Accumulation:
         """After a backward pass."""
         grads = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if not grads or not self._heard:
-            raise RuntimeError("No new gradient was found: call record_microbatch() once after each backward().")
+            raise RuntimeError(
+                "No new gradient was found: call record_microbatch() once after each backward()."
+            )
         self._squares.append(_square(self._heard) / scale**2)
         self._total = _square(grads) / scale**2
         self._heard.clear()
@@ -149,7 +161,11 @@ class Accumulation:
         """None with fewer than two micro-batches. How the loss was divided makes no difference."""
         if (count := len(self._squares)) * replicas < 2 or not count:
             return None
-        small, big, whole = sum(self._squares) / count, self._total / count**2, size * count * replicas
+        small, big, whole = (
+            sum(self._squares) / count,
+            self._total / count**2,
+            size * count * replicas,
+        )
         noise = (small - big) / (1 / size - 1 / whole)
         return _report(noise, big - noise / whole, whole, step)
 

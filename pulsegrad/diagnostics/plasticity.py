@@ -47,7 +47,9 @@ def sites(model: nn.Module) -> dict[int, tuple[str, bool]]:
     That is the outputs of activation modules, or else the inputs of all layers but the first.
     """
     layout = Layout([model])
-    names = [n for n in layout.with_role("activation") if "Softmax" not in layout.info.by_name[n].type]
+    names = [
+        n for n in layout.with_role("activation") if "Softmax" not in layout.info.by_name[n].type
+    ]
     layers = [n for n in layout.with_role("linear", "conv") if not layout.info.by_name[n].adapter]
     return {id(layout.module(name)): (name, not names) for name in names or layers[1:] or layers}
 
@@ -84,13 +86,19 @@ class PlasticityProbe(WithHistory):
     With ``listen=False`` it costs nothing between measurements, and ``measure`` needs ``inputs``.
     """
 
-    def __init__(self, model: nn.Module, dormant_threshold: float = DORMANT, listen: bool = True) -> None:
+    def __init__(
+        self, model: nn.Module, dormant_threshold: float = DORMANT, listen: bool = True
+    ) -> None:
         self.history: History[PlasticityReport] = History()
         self._model, self._threshold = model, dormant_threshold
         self._sites = sites(model)
         if not self._sites:
-            raise ValueError("The model has no activation, linear or convolutional module to look at.")
-        self._spatial = any(isinstance(m, nn.Conv1d | nn.Conv2d | nn.Conv3d) for m in model.modules())
+            raise ValueError(
+                "The model has no activation, linear or convolutional module to look at."
+            )
+        self._spatial = any(
+            isinstance(m, nn.Conv1d | nn.Conv2d | nn.Conv3d) for m in model.modules()
+        )
         self._flat = any(isinstance(m, nn.Conv1d) for m in model.modules())
         self._rows: dict[str, Tensor] = {}
         self._asked = False
@@ -111,7 +119,9 @@ class PlasticityProbe(WithHistory):
             return
         if (tensor := first_tensor(args if site[1] else output)) is not None:
             with pytorch.hidden_from_modes():
-                self._rows[site[0]] = features(tensor, self._spatial and (tensor.dim() > 3 or self._flat))
+                self._rows[site[0]] = features(
+                    tensor, self._spatial and (tensor.dim() > 3 or self._flat)
+                )
 
     def measure(self, step: int | None = None, inputs: Any = None) -> PlasticityReport:
         """From the model's latest forward pass, or from one more on ``inputs``."""
@@ -125,12 +135,15 @@ class PlasticityProbe(WithHistory):
                 if stop is not self._stop:
                     stop()
         if not self._rows:
-            raise RuntimeError("No forward pass has been seen: run the model first, or pass inputs=.")
+            raise RuntimeError(
+                "No forward pass has been seen: run the model first, or pass inputs=."
+            )
         layers = {name: measure_layer(rows, self._threshold) for name, rows in self._rows.items()}
         scores = {name: score(*values) for name, values in layers.items()}
         overall, worst = fmean(scores.values()), min(scores, key=scores.__getitem__)
         problem = (
-            f"The plasticity score is {overall:.2f}. In `{worst}`, {layers[worst][0]:.0%} of the units "
+            f"The plasticity score is {overall:.2f}. In `{worst}`, {layers[worst][0]:.0%} of the "
+            "units "
             f"are dormant, and the effective rank is {layers[worst][1]:.0%} of the most."
         )
         report = PlasticityReport(
@@ -141,7 +154,13 @@ class PlasticityProbe(WithHistory):
             effective_rank={name: values[1] for name, values in layers.items()},
         )
         tables = {"dormant_frac": report.dormant_fraction, "effective_rank": report.effective_rank}
-        live.publish(report, self._model, "plasticity_loss", modules=() if report.ok else [worst], tables=tables)
+        live.publish(
+            report,
+            self._model,
+            "plasticity_loss",
+            modules=() if report.ok else [worst],
+            tables=tables,
+        )
         return self.history.add(report)
 
     def close(self) -> None:

@@ -44,7 +44,9 @@ class Report:
             value = getattr(self, field.name)
             if isinstance(value, Mapping) and value:
                 shown = [f"    {key}: {_shown(item)}" for key, item in list(value.items())[:8]]
-                lines += [f"  {field.name}:", *shown] + [f"    and {len(value) - 8} more"] * (len(value) > 8)
+                lines += [f"  {field.name}:", *shown] + [f"    and {len(value) - 8} more"] * (
+                    len(value) > 8
+                )
             elif value is not None and value != () and value != {}:
                 lines.append(f"  {field.name}: {_shown(value)}")
         return "\n".join(plain(line) for line in lines + [f"  ! {text}" for text in self.warnings])
@@ -60,7 +62,9 @@ def write_json_report(report: Report | Iterable[Report], path: str | os.PathLike
     """Write one report, or several, as versioned JSON. Returns the path."""
     several = [report] if isinstance(report, Report) else list(report)
     if wrong := [item for item in several if not isinstance(item, Report)]:
-        raise TypeError(f"write_json_report(report, path) takes reports, not {type(wrong[0]).__name__}")
+        raise TypeError(
+            f"write_json_report(report, path) takes reports, not {type(wrong[0]).__name__}"
+        )
     target = Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
     write_whole(target, document(reports=[item.to_dict() for item in several]) + "\n")
@@ -72,7 +76,9 @@ def pyplot() -> Any:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("Plots need matplotlib: pip install matplotlib, or PulseGrad's [full] extra.") from error
+        raise ImportError(
+            "Plots need matplotlib: pip install matplotlib, or PulseGrad's [full] extra."
+        ) from error
     return pyplot
 
 
@@ -101,7 +107,9 @@ class History(list[R]):
         if not names:
             raise ValueError("There is nothing to plot yet: measure something first.")
         size = (7, 0.8 + 1.7 * len(names))
-        figure, axes = pyplot().subplots(len(names), sharex=True, squeeze=False, figsize=size, layout="constrained")
+        figure, axes = pyplot().subplots(
+            len(names), sharex=True, squeeze=False, figsize=size, layout="constrained"
+        )
         for name, panel in zip(names, axes[:, 0], strict=True):
             points = [
                 (place if report.step is None else report.step, report.numbers()[name])

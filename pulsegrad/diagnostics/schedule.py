@@ -40,7 +40,9 @@ class DiagnosticsTracker:
             if every and (name not in self._last or abs(step - self._last[name]) >= every)
         ]
 
-    def step(self, step: int | None = None, inputs: Any = None, targets: Any = None, val_loss: Any = None) -> GuardReport:
+    def step(
+        self, step: int | None = None, inputs: Any = None, targets: Any = None, val_loss: Any = None
+    ) -> GuardReport:
         """Call after the update. Returns the latest decision, which is true if training should stop."""
         self._step = number = self._step + 1 if step is None else step
         for name in self.due(number) if inputs is not None else ():

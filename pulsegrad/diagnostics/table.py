@@ -38,7 +38,8 @@ class ExampleTable:
         self._rows: dict[Id, int] = {}
         self._others: list[Id] = []
         self._data: dict[str, NDArray[Any]] = {
-            name: np.zeros(0, dtype) for name, dtype in {"id": np.int32, "count": np.int32, **self.columns}.items()
+            name: np.zeros(0, dtype)
+            for name, dtype in {"id": np.int32, "count": np.int32, **self.columns}.items()
         }
 
     def __len__(self) -> int:
@@ -66,8 +67,14 @@ class ExampleTable:
         elif isinstance(ids, range):
             ids = np.arange(ids.start, ids.stop, ids.step)
         if isinstance(ids, str) or not hasattr(ids, "__len__"):
-            raise ValueError(f"ids must be a list of integers or strings, one for each example, not {ids!r:.40}")
-        keys = ids if isinstance(ids, np.ndarray) or (len(ids) and isinstance(ids[0], str)) else np.array(ids)
+            raise ValueError(
+                f"ids must be a list of integers or strings, one for each example, not {ids!r:.40}"
+            )
+        keys = (
+            ids
+            if isinstance(ids, np.ndarray) or (len(ids) and isinstance(ids[0], str))
+            else np.array(ids)
+        )
         integers = isinstance(keys, np.ndarray) and keys.dtype.kind in "iu" and keys.ndim == 1
         if integers and len(keys) and keys.min() >= 0 and (largest := int(keys.max())) < _DIRECT:
             self._direct = _grown(self._direct, largest + 1)
@@ -75,12 +82,18 @@ class ExampleTable:
                 new = np.unique(keys[rows == 0])
                 self._direct[new] = self._append(new) + 1
                 rows = self._direct[keys]
-            return rows.astype(np.intp) - 1
+            return np.asarray(rows, dtype=np.intp) - 1
         return self._rows_one_by_one(ids.tolist() if isinstance(ids, np.ndarray) else ids)
 
     def _rows_one_by_one(self, ids: Sequence[Any]) -> NDArray[Any]:
-        found = list(map(self._rows.get, ids)) if all(isinstance(key, str | int) for key in ids[:1]) else [None] * len(ids)
-        for place in [place for place, row in enumerate(found) if row is None] if None in found else ():
+        found: list[Any] = (
+            list(map(self._rows.get, ids))
+            if all(isinstance(key, str | int) for key in ids[:1])
+            else [None] * len(ids)
+        )
+        for place in (
+            [place for place, row in enumerate(found) if row is None] if None in found else ()
+        ):
             key = ids[place].item() if isinstance(ids[place], np.generic | Tensor) else ids[place]
             if not isinstance(key, str | int):
                 raise ValueError(f"An example's id must be an integer or a string, not {key!r:.40}")
@@ -96,7 +109,12 @@ class ExampleTable:
     def state_dict(self) -> dict[str, Any]:
         """Tensors and lists, which ``torch.load(weights_only=True)`` accepts."""
         data = {name: torch.from_numpy(self.column(name).copy()) for name in self._data}
-        return {"version": 1, "tool": type(self).__name__, "other_ids": list(self._others), "columns": data}
+        return {
+            "version": 1,
+            "tool": type(self).__name__,
+            "other_ids": list(self._others),
+            "columns": data,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace all examples with those of a saved state."""
@@ -106,7 +124,9 @@ class ExampleTable:
 
     def _check(self, state: Mapping[str, Any]) -> None:
         if state.get("version") != 1 or set(state.get("columns", ())) != self._data.keys():
-            raise ValueError(f"This is not the state of a {type(self).__name__}, but of {state.get('tool')!r}.")
+            raise ValueError(
+                f"This is not the state of a {type(self).__name__}, but of {state.get('tool')!r}."
+            )
 
     def merge(self, other: ExampleTable | Mapping[str, Any]) -> Self:
         """Add another tracker's observations, or its saved state. They count as coming after ours."""

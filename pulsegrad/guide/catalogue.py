@@ -34,7 +34,9 @@ class Entry:
 
 def _of_kind(kind: Kind, type: str, settings: dict[str, str]) -> Entry:
     prose = kind.meaning, kind.signal, kind.look_alikes, kind.remedy
-    return Entry(kind.name, type, *prose, tuple(kind.symptoms), settings, tools.NEXT.get(kind.name, ()))
+    return Entry(
+        kind.name, type, *prose, tuple(kind.symptoms), settings, tools.NEXT.get(kind.name, ())
+    )
 
 
 def entries(plugins: Plugins) -> dict[str, Entry]:
@@ -43,10 +45,19 @@ def entries(plugins: Plugins) -> dict[str, Entry]:
     for name, detector in plugins.offered("detectors").items():
         cls = detector if isinstance(detector, type) else type(detector)
         settings = {key: repr(default) for key, (_, default) in parameters(cls).items()}
-        summary = (cls.__doc__ or "A plugin's detector, which does not describe itself.").strip().splitlines()[0]
-        found += [_of_kind(kind, "detector", settings) for kind in detector.kinds or [Kind(name, summary)]]
+        summary = (
+            (cls.__doc__ or "A plugin's detector, which does not describe itself.")
+            .strip()
+            .splitlines()[0]
+        )
+        found += [
+            _of_kind(kind, "detector", settings) for kind in detector.kinds or [Kind(name, summary)]
+        ]
     found += [_of_kind(kind, "detector", {}) for kind in stall.KINDS]
-    found += [Entry(t.name, "diagnostic", t.meaning, "", t.limits, t.remedy, t.symptoms) for t in tools.TOOLS]
+    found += [
+        Entry(t.name, "diagnostic", t.meaning, "", t.limits, t.remedy, t.symptoms)
+        for t in tools.TOOLS
+    ]
     found += [_of_kind(kind, "finding", {}) for kind in tools.KINDS]
     return {entry.name: entry for entry in found}
 

@@ -76,16 +76,28 @@ def snippet(entry: Entry, framework: str) -> str:
     """Code that runs as it is, given the names in its first line."""
     tool = next((t for t in TOOLS if t.name == entry.name or f"`{t.name}`" in entry.signal), None)
     if tool is None:
-        where = {"pytorch": "the loop", "huggingface": "trainer.train()", "lightning": "trainer.fit()"}[framework]
-        logs = '# After each validation: pug.log({"val_loss": value})\n' * (entry.name == "overfitting")
+        where = {
+            "pytorch": "the loop",
+            "huggingface": "trainer.train()",
+            "lightning": "trainer.fit()",
+        }[framework]
+        logs = '# After each validation: pug.log({"val_loss": value})\n' * (
+            entry.name == "overfitting"
+        )
         return f"import pulsegrad as pug\n\npug.init()  # Anywhere before {where}.\n{logs}"
     if (tool.name, framework) == ("DiagnosticsTracker", "huggingface"):
         return _CALLBACK
-    template = {"pytorch": _PYTORCH, "huggingface": _HUGGING_FACE, "lightning": _LIGHTNING}[framework]
-    head = f"from pulsegrad.diagnostics import {tool.name}\n" + (f"\n{tool.build}\n" if tool.build else "")
+    template = {"pytorch": _PYTORCH, "huggingface": _HUGGING_FACE, "lightning": _LIGHTNING}[
+        framework
+    ]
+    head = f"from pulsegrad.diagnostics import {tool.name}\n" + (
+        f"\n{tool.build}\n" if tool.build else ""
+    )
     use = indent(tool.use, " " * (4 if framework == "pytorch" else 8))
     code = template.format(head=head, use=use)
     if tool.name == "GradientAccumulationGNS":  # It needs a loop that accumulates.
-        code = code.replace("    optimizer.", "        optimizer.").replace("args.remove", "args.gradient_accumulation_steps = 2\nargs.remove")
+        code = code.replace("    optimizer.", "        optimizer.").replace(
+            "args.remove", "args.gradient_accumulation_steps = 2\nargs.remove"
+        )
         code = code.replace("max_epochs=1", "max_epochs=1, accumulate_grad_batches=2")
     return code + (f"{tool.result}\n" if tool.result else "")

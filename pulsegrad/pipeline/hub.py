@@ -104,7 +104,11 @@ class Hub:
             return []
         lanes: list[Lane] = []
         for name, cls in self.plugins.offered("sinks").items():
-            if name in have or name in settings.sinks.off or ("failure", f"sink {name}") in self.notes:
+            if (
+                name in have
+                or name in settings.sinks.off
+                or ("failure", f"sink {name}") in self.notes
+            ):
                 continue
             try:
                 if cls.in_use():

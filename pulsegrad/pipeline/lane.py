@@ -188,4 +188,6 @@ class Lane:
             self._closed = True
             self._changed.notify()
         if self._thread and self._thread is not threading.current_thread():
-            self._thread.join(max(0.0, min(deadline, self._called + _HUNG_SECONDS) - time.monotonic()))
+            self._thread.join(
+                max(0.0, min(deadline, self._called + _HUNG_SECONDS) - time.monotonic())
+            )

@@ -79,7 +79,9 @@ class Ledger:
         if cause.resolved and latest > cause.last_step + SLACK:
             return False
         if symptom.kind in explains:
-            mutual = symptom.kind in self._kinds and cause.kind in self._kinds[symptom.kind].explains
+            mutual = (
+                symptom.kind in self._kinds and cause.kind in self._kinds[symptom.kind].explains
+            )
             if mutual and cause.step > symptom.step:
                 return False
             return cause.step <= symptom.last_step + SLACK or not symptom.resolved
@@ -107,7 +109,9 @@ class Ledger:
         news = []
         for finding in sorted(self.findings, key=lambda finding: finding.caused_by is not None):
             told = self._told.get(finding.id)
-            if told is finding or (told and not details and _substance(told) == _substance(finding)):
+            if told is finding or (
+                told and not details and _substance(told) == _substance(finding)
+            ):
                 continue
             if told is None or (told.resolved and not finding.resolved):
                 news.append((replace(finding, resolved=False), Change.OPENED))

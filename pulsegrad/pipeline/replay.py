@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pulsegrad.errors import StoreError
 from pulsegrad.pipeline.detect import Slot, detect
@@ -55,11 +55,13 @@ def replay_run(stored: StoredRun, settings: Settings) -> Replay:
 def save_findings(stored: StoredRun, result: Replay) -> None:
     """Replace the findings of the kinds that were looked for, and keep the others."""
     if stored.run.status is Status.RUNNING:
-        raise StoreError(f"Run {stored.run.id} is still running, so its findings cannot be replaced.")
+        raise StoreError(
+            f"Run {stored.run.id} is still running, so its findings cannot be replaced."
+        )
     replaced = result.kinds | {finding.kind for finding in result.findings}
     kept = [finding for finding in stored.findings if finding.kind not in replaced]
     ids = {finding.id for finding in (*kept, *result.findings)}
-    kept = [f if f.caused_by in ids else Finding(**vars(f) | {"caused_by": None}) for f in kept]
+    kept = [f if f.caused_by in ids else replace(f, caused_by=None) for f in kept]
     assert stored.run.dir is not None
     try:
         with closing(RunWriter(stored.run.dir)) as writer:

@@ -28,7 +28,7 @@ def blocks_of(model: ModelInfo, most: int) -> dict[str, str]:
             block[name] = name
     distinct = list(dict.fromkeys(block.values()))
     size = math.ceil(len(distinct) / most) or 1
-    merged = {}
+    merged: dict[str, str] = {}
     for start in range(0, len(distinct), size):
         first, last = distinct[start], distinct[start : start + size][-1]
         parent, _, tail = last.rpartition(".")

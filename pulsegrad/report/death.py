@@ -16,7 +16,9 @@ from pulsegrad.store import evidence
 from pulsegrad.text import duration, some
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
-_LIBRARY = re.compile(r"site-packages|dist-packages|/lib/python3|^<frozen|/pulsegrad/(capture|crash|cli|session)/")
+_LIBRARY = re.compile(
+    r"site-packages|dist-packages|/lib/python3|^<frozen|/pulsegrad/(capture|crash|cli|session)/"
+)
 _COLLECTIVE = re.compile(r"/torch/(distributed/(?!elastic|run|launch)|nn/parallel/|autograd/)")
 _LARGEST_TRACE = 64 << 20
 
@@ -83,21 +85,33 @@ def _laggard(folder: Path) -> tuple[int | None, str]:
         return None, ""
     stacks = {rank: _training_stack(evidence.artifacts(path)) for rank, path in job.items()}
     begun = {rank: _collectives(path) for rank, path in job.items()}
-    waiting = {r: any(_COLLECTIVE.search(f[0]) for f in stack[:3]) for r, stack in stacks.items() if stack}
+    waiting = {
+        r: any(_COLLECTIVE.search(f[0]) for f in stack[:3]) for r, stack in stacks.items() if stack
+    }
     steps = {rank: _json(path / evidence.PROGRESS).get("step") for rank, path in job.items()}
     for measure, noun in ((begun, "collective"), (waiting, ""), (steps, "step")):
         known = {rank: value for rank, value in measure.items() if value is not None}
         if len(set(known.values())) > 1:
             least, most = min(known.values()), max(known.values())
             behind = [rank for rank, value in known.items() if value == least]
-            why = f"at {noun} {least} while others reached {most}" if noun else "while others waited for it"
+            why = (
+                f"at {noun} {least} while others reached {most}"
+                if noun
+                else "while others waited for it"
+            )
             where = f"; it was at {place}" if (place := _place(stacks[behind[0]])) else ""
-            return behind[0], f"Rank {some([str(rank) for rank in behind])} fell behind, {why}{where}"
+            return behind[
+                0
+            ], f"Rank {some([str(rank) for rank in behind])} fell behind, {why}{where}"
     return None, ""
 
 
 def _operations(path: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    events = [e for e in _json(path).get("traceEvents", ()) if e.get("cat") in ("cpu_op", "user_annotation")]
+    events = [
+        e
+        for e in _json(path).get("traceEvents", ())
+        if e.get("cat") in ("cpu_op", "user_annotation")
+    ]
     open_ = [event for event in events if event.get("args", {}).get("finished") is False]
     longest: Counter[str] = Counter()
     for event in events:
@@ -121,4 +135,9 @@ def describe(run: Run) -> Death | None:
     how = f"{'Stalled' if stalled else run.status.value.capitalize()} {when}"
     laggard = _laggard(Path(found["evidence"])) if "evidence" in found else (None, "")
     operations = _operations(Path(found["trace"])) if "trace" in found else ((), ())
-    return Death(f"{how}: {run.error}" if run.error else how, _place(_training_stack(found)), *laggard, *operations)
+    return Death(
+        f"{how}: {run.error}" if run.error else how,
+        _place(_training_stack(found)),
+        *laggard,
+        *operations,
+    )

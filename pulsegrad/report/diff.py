@@ -61,7 +61,11 @@ def module_gaps(a: StoredRun, b: StoredRun, tolerance: float) -> list[Gap]:
         for row in np.flatnonzero((apart > tolerance).any(axis=1))[:1]:
             for column in np.flatnonzero(apart[row] > tolerance):
                 name = str(names[column])
-                gap = Gap(int(steps[row]), name, stat, x[row, column], y[row, column], apart[row, column])
+                gap = Gap(
+                    int(steps[row]), name, stat, x[row, column], y[row, column], apart[row, column]
+                )
                 gaps[name] = min(gaps.get(name, gap), gap, key=lambda g: (g.step, -g.difference))
     first = min((gap.step for gap in gaps.values()), default=None)
-    return sorted((gap for gap in gaps.values() if gap.step == first), key=lambda gap: -gap.difference)
+    return sorted(
+        (gap for gap in gaps.values() if gap.step == first), key=lambda gap: -gap.difference
+    )

@@ -6,6 +6,7 @@ import json
 import re
 from html import escape
 from importlib.resources import files
+from itertools import pairwise
 from string import Template
 from typing import Any
 
@@ -44,7 +45,7 @@ def _thinned(series: Series) -> Series:
     edges = np.linspace(0, len(values), _POINTS // 2 + 1).astype(int)
     keep = {
         int(start + pick(values[start:end]))
-        for start, end in zip(edges[:-1], edges[1:], strict=True)
+        for start, end in pairwise(edges)
         for pick in (np.argmin, np.argmax)
     }
     return Series(series.steps[sorted(keep)], series.values[sorted(keep)])
@@ -58,17 +59,28 @@ def _line(title: str, series: Series, findings: list[Finding]) -> dict[str, Any]
         "x": series.steps.tolist(),
         "y": [_short(value) for value in series.values.tolist()],
         "log": bool(len(finite) and finite.max() > 300 * finite.min() > 0),
-        "marks": [{"step": f.step, "label": plain(f.kind), "severity": f.severity} for f in findings],
+        "marks": [
+            {"step": f.step, "label": plain(f.kind), "severity": f.severity} for f in findings
+        ],
     }
 
 
 def _map(title: str, stat: str, table: Table) -> dict[str, Any]:
     cells = [
-        [(_short(value) if np.isfinite(value) else "NaN") if seen else None for value, seen in zip(*row, strict=True)]
+        [
+            (_short(value) if np.isfinite(value) else "NaN") if seen else None
+            for value, seen in zip(*row, strict=True)
+        ]
         for row in zip(table.values.T.tolist(), table.observed.T.tolist(), strict=True)
     ]
     rows = [plain(name) for name in table.modules]
-    return {"title": title, "x": table.steps.tolist(), "rows": rows, "cells": cells, "log": stat != "dead_frac"}
+    return {
+        "title": title,
+        "x": table.steps.tolist(),
+        "rows": rows,
+        "cells": cells,
+        "log": stat != "dead_frac",
+    }
 
 
 class _Page:
@@ -104,7 +116,9 @@ class _Page:
         place = f" in <code>{_text(finding.module)}</code>" if finding.module else ""
         numbers = ", ".join(f"{key} {number(value)}" for key, value in finding.evidence.items())
         affected = f"Affects {some(finding.modules, 6)}. " if len(finding.modules) > 1 else ""
-        advice = f'<p class="advice"><b>Try:</b> {_prose(finding.advice)}</p>' if finding.advice else ""
+        advice = (
+            f'<p class="advice"><b>Try:</b> {_prose(finding.advice)}</p>' if finding.advice else ""
+        )
         return (
             f'<article class="{finding.severity}{" folded" if finding.caused_by else ""}"><div>'
             f'<h3><span class="badge">{finding.severity}</span> {_text(finding.kind)}{place}</h3>'
@@ -130,14 +144,24 @@ def _facts(view: Overview) -> str:
 
 def render(stored: StoredRun, run: Run | None = None, findings: list[Finding] | None = None) -> str:
     """The page. A live sink passes the run and findings that it has, which may be newer."""
-    stored.run, stored.findings = run or stored.run, stored.findings if findings is None else findings
+    stored.run, stored.findings = (
+        run or stored.run,
+        stored.findings if findings is None else findings,
+    )
     view, page = overview(stored), _Page(stored)
     marks = list(view.verdict.headlines)
-    last = [", ".join(f"{k} {v if k == 'step' else number(v)}" for k, v in row.items()) for row in view.last_steps]
+    last = [
+        ", ".join(f"{k} {v if k == 'step' else number(v)}" for k, v in row.items())
+        for row in view.last_steps
+    ]
     others = [name for name in ("grad_norm", "lr", *view.logged) if len(stored.series(name))][:14]
     body = [
         _section("How it ended", [*view.death.lines(), *last]) if view.death else "",
-        page.chart(_line("Loss, local to this rank" if view.run.loss_is_local else "Loss", view.loss, marks)),
+        page.chart(
+            _line(
+                "Loss, local to this rank" if view.run.loss_is_local else "Loss", view.loss, marks
+            )
+        ),
         "<h2>Findings</h2>" if marks else "",
         *(page.finding(finding, place < 30) for place, finding in enumerate(view.verdict.ordered)),
         "<h2>Modules by steps</h2>",

@@ -42,7 +42,11 @@ class Overview:
         """The body of ``pug summary --json``."""
         values = self.loss.values
         finite = values[np.isfinite(values)]
-        loss = {"first": values[0], "last": values[-1], "min": min(finite, default=None)} if len(values) else None
+        loss = (
+            {"first": values[0], "last": values[-1], "min": min(finite, default=None)}
+            if len(values)
+            else None
+        )
         return {
             "run": run_json(self.run),
             "health": self.verdict.health,
@@ -104,7 +108,8 @@ def overview(stored: StoredRun) -> Overview:
         dead_units=dead and {name: share for name, share in dead.items() if share > 0},
         step_time=float(np.median(times.values)) if len(times) else None,
         last_steps=[
-            {"step": step.number} | {k: v for k, v in step.values.items() if k in ("loss", "lr", "grad_norm")}
+            {"step": step.number}
+            | {k: v for k, v in step.values.items() if k in ("loss", "lr", "grad_norm")}
             for step in recent
         ],
         logged={name: float(stored.series(name).values[-1]) for name in own[:64]},

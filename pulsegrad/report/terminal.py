@@ -50,12 +50,18 @@ def clipped(text: str, width: int, pad: bool = False) -> str:
     return set_cell_size(text, width) if pad else text
 
 
-def wrapped(text: str, width: int, indent: int, most: int, label: str = "", style: str = "") -> list[Text]:
+def wrapped(
+    text: str, width: int, indent: int, most: int, label: str = "", style: str = ""
+) -> list[Text]:
     """Up to ``most`` indented lines, the first with a label in the margin."""
     room = max(20, width - indent)
-    lines = textwrap.wrap(plain(text), room, max_lines=most, placeholder=" ...", break_on_hyphens=False)
+    lines = textwrap.wrap(
+        plain(text), room, max_lines=most, placeholder=" ...", break_on_hyphens=False
+    )
     return [
-        Text.assemble(((label if not row else "").ljust(indent), "bold"), (clipped(line, room), style))
+        Text.assemble(
+            ((label if not row else "").ljust(indent), "bold"), (clipped(line, room), style)
+        )
         for row, line in enumerate(lines)
     ]
 
@@ -69,7 +75,11 @@ def finding_lines(finding: Finding, width: int, detail: int) -> list[Text]:
     lines[0].stylize(STYLES[finding.severity], 0, 10)
     if detail:
         lines += wrapped(finding.message, width, 10, detail)
-        lines += wrapped(f"Try: {finding.advice}", width, 10, detail, style="green") if finding.advice else []
+        lines += (
+            wrapped(f"Try: {finding.advice}", width, 10, detail, style="green")
+            if finding.advice
+            else []
+        )
     return lines
 
 
@@ -81,7 +91,9 @@ def _findings(view: Overview, width: int, room: int) -> list[Text]:
         for place, finding in enumerate(headlines):
             lines += finding_lines(finding, width, 3 if place < full else 0)
             if place < full and (under := view.verdict.under(finding)):
-                lines += wrapped(f"Led to: {', '.join(f.kind for f in under)}", width, 10, 1, style="dim")
+                lines += wrapped(
+                    f"Led to: {', '.join(f.kind for f in under)}", width, 10, 1, style="dim"
+                )
         if len(lines) <= room or full <= 1:
             break
     if len(lines) > room:
@@ -104,8 +116,14 @@ def _facts(view: Overview, width: int, unicode: bool) -> Iterator[tuple[str, str
     if files := [key for key in run.artifacts if key != "evidence"]:
         yield "Evidence", f"{', '.join(files)} in {run.artifacts.get('evidence', run.dir)}", 2
     if len(loss):
-        ends = f"{number(loss[0])} -> {number(loss[-1])}" + (" (local to this rank)" if run.loss_is_local else "")
-        yield "Loss", f"{sparkline(loss, max(10, min(40, width - _LABEL - len(ends) - 1)), unicode)} {ends}", 1
+        ends = f"{number(loss[0])} -> {number(loss[-1])}" + (
+            " (local to this rank)" if run.loss_is_local else ""
+        )
+        yield (
+            "Loss",
+            f"{sparkline(loss, max(10, min(40, width - _LABEL - len(ends) - 1)), unicode)} {ends}",
+            1,
+        )
     else:
         yield "Loss", "not observed", 1
     skips = f"; the loss scaler skipped {count(view.skipped, 'step')}" if view.skipped else ""
@@ -118,13 +136,23 @@ def _facts(view: Overview, width: int, unicode: bool) -> Iterator[tuple[str, str
         yield "" if index else "Top grads", f"{number(norm):<9}{name}", 1
     if not view.top_gradients:
         yield "Top grads", "not observed", 1
-    dead = ", ".join(f"{share:.0%} in {name}" for name, share in [*(view.dead_units or {}).items()][:3])
+    dead = ", ".join(
+        f"{share:.0%} in {name}" for name, share in [*(view.dead_units or {}).items()][:3]
+    )
     yield "Dead units", dead or ("not observed" if view.dead_units is None else "none"), 1
     if view.step_time:
         ours = "" if run.overhead is None else f"; PulseGrad's overhead {run.overhead:.1%}"
-        yield "Throughput", f"{number(1 / view.step_time)} steps/s, {duration(view.step_time)} each{ours}", 1
+        yield (
+            "Throughput",
+            f"{number(1 / view.step_time)} steps/s, {duration(view.step_time)} each{ours}",
+            1,
+        )
     if view.logged:
-        yield "Logged", ", ".join(f"{name} {number(value)}" for name, value in view.logged.items()), 2
+        yield (
+            "Logged",
+            ", ".join(f"{name} {number(value)}" for name, value in view.logged.items()),
+            2,
+        )
     for topic, label in (("failure", "Failed"), ("coverage", "Coverage")):
         notes = [note for note in run.notes if note.topic == topic]
         if len(notes) > 3:
@@ -140,7 +168,9 @@ def summary(view: Overview, width: int, unicode: bool) -> Text:
     model = f", {run.model.type}" if run.model.type else ""
     head += wrapped(f"{run.name} ({run.id}){model}", width, 0, 1, style="dim")
     facts = [
-        line for label, text, most in _facts(view, width, unicode) for line in wrapped(text, width, _LABEL, most, label)
+        line
+        for label, text, most in _facts(view, width, unicode)
+        for line in wrapped(text, width, _LABEL, most, label)
     ][: HEIGHT - len(head) - 8]
     findings = _findings(view, width, HEIGHT - len(head) - len(facts) - 2)
     return Text("\n").join([*head, Text(), *([*findings, Text()] if findings else []), *facts])

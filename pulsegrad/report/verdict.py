@@ -46,7 +46,9 @@ def judge(run: Run, findings: Iterable[Finding]) -> Verdict:
     ids = {finding.id for finding in found}
     headlines = tuple(finding for finding in found if finding.caused_by not in ids)
     serious = [finding for finding in found if finding.severity is not Severity.INFO]
-    blind = any(note.subject in ("capture", "detection") and note.topic == "failure" for note in run.notes)
+    blind = any(
+        note.subject in ("capture", "detection") and note.topic == "failure" for note in run.notes
+    )
     if serious:
         health = "recovered" if serious[0].resolved else serious[0].severity.value
         line = brief(headlines[0])
@@ -58,6 +60,9 @@ def judge(run: Run, findings: Iterable[Finding]) -> Verdict:
     else:
         health, line = "healthy", f"no warnings in {count(run.steps, 'step')}"
     if run.status in _DEATHS:
-        health, line = "critical", f"the run {'' if run.status == 'crashed' else 'was '}{run.status}; {line}"
+        health, line = (
+            "critical",
+            f"the run {'' if run.status == 'crashed' else 'was '}{run.status}; {line}",
+        )
     folded = tuple(finding for finding in found if finding.caused_by in ids)
     return Verdict(health, f"{health.upper()}: {line}", headlines, folded)

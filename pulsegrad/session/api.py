@@ -179,7 +179,11 @@ def watch(
         if _Process.settings is None:
             chosen = load_settings(**settings)
         else:
-            chosen = _Process.settings if _Process.settings.disabled else overlay(_Process.settings, settings)
+            chosen = (
+                _Process.settings
+                if _Process.settings.disabled
+                else overlay(_Process.settings, settings)
+            )
         if chosen.disabled:
             return _Process.inert
         optimizers = _checked(model, optimizer)

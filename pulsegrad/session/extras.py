@@ -15,7 +15,10 @@ def with_diagnostics(settings: Settings) -> Settings:
 
     names = tuple(dict.fromkeys(settings.diagnostics))
     probes = (*settings.probes.objects, *(PROBES[name] for name in names))
-    detectors = (*settings.detectors.objects, *(DETECTORS[name] for name in names if name in DETECTORS))
+    detectors = (
+        *settings.detectors.objects,
+        *(DETECTORS[name] for name in names if name in DETECTORS),
+    )
     return replace(
         settings,
         probes=replace(settings.probes, objects=probes),

@@ -23,7 +23,9 @@ class Logbook:
 
     def __init__(self, note: Callable[[Note], None]) -> None:
         self._note = note
-        self._entries: deque[tuple[int, str, str | None, float | Tensor]] = deque(maxlen=_MOST_WAITING)
+        self._entries: deque[tuple[int, str, str | None, float | Tensor]] = deque(
+            maxlen=_MOST_WAITING
+        )
 
     def add(self, values: Mapping[str, Any], step: int, module: str | None = None) -> None:
         """Keep numbers for the worker."""
@@ -35,7 +37,9 @@ class Logbook:
             name = f"logged_{key}" if key in stats.BUILT_IN or key == "" else str(key)
             try:
                 if isinstance(value, Mapping):
-                    self.add({f"{key}/{inner}": item for inner, item in value.items()}, step, module)
+                    self.add(
+                        {f"{key}/{inner}": item for inner, item in value.items()}, step, module
+                    )
                 elif value is not None:
                     number = scalar(value) if isinstance(value, Tensor) else float(value)
                     self._entries.append((int(step), name, module, number))
@@ -61,7 +65,9 @@ class Logbook:
         return Window(
             run_stats={name: Series(list(row), list(row.values())) for name, row in series.items()},
             module_stats={
-                name: Table.join([Table([s], list(row), list(row.values())) for s, row in rows.items()])
+                name: Table.join(
+                    [Table([s], list(row), list(row.values())) for s, row in rows.items()]
+                )
                 for name, rows in tables.items()
             },
             model=model,

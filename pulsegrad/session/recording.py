@@ -143,7 +143,9 @@ class Recording:
             self._stopped = True
             self.runtime.guard.save_trace()
             self.flush(5.0)
-            raise TrainingStopped(f"PulseGrad stopped training after step {self.last_step}: {message}", finding)
+            raise TrainingStopped(
+                f"PulseGrad stopped training after step {self.last_step}: {message}", finding
+            )
 
     def _on_finding(self, finding: Finding) -> None:
         if finding.resolved and self.settings.stop_on is None:
@@ -153,7 +155,12 @@ class Recording:
         if finding.severity is Severity.CRITICAL and finding.caused_by is None:
             self.runtime.guard.want_trace(finding.id)
         floor = self.settings.stop_on
-        if floor and not self._stop and not finding.resolved and finding.severity.rank >= Severity(floor).rank:
+        if (
+            floor
+            and not self._stop
+            and not finding.resolved
+            and finding.severity.rank >= Severity(floor).rank
+        ):
             self._stop = f"{brief(finding)}. {finding.message} {finding.advice}".strip(), finding
             if self._exchange:
                 self._exchange.proposal = self._proposal
@@ -182,7 +189,9 @@ class Recording:
                 assert track is not None
                 window = assemble(batch, track.sampler.map)
                 self.trained += float(window.series("step_time").values.sum())
-                feed.submit(window, batch.records[0].bindings, overhead=self.runtime.overhead(), **changes)
+                feed.submit(
+                    window, batch.records[0].bindings, overhead=self.runtime.overhead(), **changes
+                )
             waiting = bool(self._ranks and self._ranks.waiting)
             if feed.opened or everything:
                 up_to = None if everything and not waiting else feed.run.last_step
@@ -192,7 +201,9 @@ class Recording:
             if self._ranks and (events := self._ranks.comparisons(feed.run.model)):
                 feed.submit(Window(events=events, model=feed.run.model), None, **changes)
             if track and track.dropped:
-                self.note(Note("coverage", "steps", f"{count(track.dropped, 'step')} could not be kept"))
+                self.note(
+                    Note("coverage", "steps", f"{count(track.dropped, 'step')} could not be kept")
+                )
             if batches:
                 feed.join_trackers()
             return not (self._ranks and self._ranks.waiting)
@@ -215,5 +226,7 @@ class Recording:
         with self._lock:
             if not self.closed and self.feed.opened:
                 artifacts = {**self.feed.run.artifacts, **self.runtime.guard.artifacts(status)}
-                self.feed.finish(status, error, overhead=self.runtime.overhead(), artifacts=artifacts)
+                self.feed.finish(
+                    status, error, overhead=self.runtime.overhead(), artifacts=artifacts
+                )
             self.closed = True

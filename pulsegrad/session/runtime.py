@@ -65,7 +65,11 @@ class Runtime:
         return recording
 
     def watch(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], settings: Settings, label: str | None
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        settings: Settings,
+        label: str | None,
     ) -> Session:
         """Give a model a run."""
         with self.observer.lock:
@@ -81,7 +85,9 @@ class Runtime:
                     self._end([recording], (Status.COMPLETED, None), wait=False)
             recording = self.primary
             if recording.track or recording.closed:
-                recording = self._add(settings, label or f"{self._name}-{next(self._numbers)}", label)
+                recording = self._add(
+                    settings, label or f"{self._name}-{next(self._numbers)}", label
+                )
             elif recording.feed.opened:
                 recording.feed.update(name=label or self._name, label=label)
             elif settings != self.settings or label:
@@ -93,7 +99,9 @@ class Runtime:
     def recording_of(self, model: nn.Module | None) -> Recording:
         """The run of this model, or else the one that stepped last."""
         key = None if model is None else id(next(named_modules(model))[1])
-        owners = (r for r in (self.latest, *self._recordings) if r.track and key in r.track.layout.names)
+        owners = (
+            r for r in (self.latest, *self._recordings) if r.track and key in r.track.layout.names
+        )
         return next(owners, self.latest)
 
     def raise_errors(self) -> None:
@@ -106,7 +114,9 @@ class Runtime:
     def overhead(self) -> float | None:
         """Our time on all threads, over the time that training would have taken without us."""
         steps = max((r.trained for r in self._recordings), default=0.0) + self._trained
-        taken = self.observer.seconds + sum(r.track.sampler.hook_seconds for r in self._recordings if r.track)
+        taken = self.observer.seconds + sum(
+            r.track.sampler.hook_seconds for r in self._recordings if r.track
+        )
         ours = taken + self.worker.cpu_seconds + self.hub.cpu_seconds
         return ours / (steps - taken) if steps > 2 * taken > 0 else None
 
@@ -131,7 +141,9 @@ class Runtime:
         track.outlet.track = track
 
     def ended(self, track: Track) -> None:
-        self._end([r for r in self._recordings if r.track is track], (Status.COMPLETED, None), wait=False)
+        self._end(
+            [r for r in self._recordings if r.track is track], (Status.COMPLETED, None), wait=False
+        )
 
     def group_changed(self, ending: bool) -> None:
         if not ending:
@@ -238,7 +250,11 @@ class Runtime:
     def _at_exit(self, last_chance: bool) -> None:
         if self.closed or (not last_chance and self.guard.trains_elsewhere()):
             return
-        runs = [r.feed.run for r in self._recordings if r is self.latest or r.last_time >= self.latest.first_time]
+        runs = [
+            r.feed.run
+            for r in self._recordings
+            if r is self.latest or r.last_time >= self.latest.first_time
+        ]
         self.close(self.guard.ending_at_exit())
         crash.record_exit_code([run.dir for run in runs if run.dir])
 

@@ -15,7 +15,16 @@ from pulsegrad.records import Finding, ModelInfo
 from pulsegrad.report.blocks import blocks_of, roll_up
 from pulsegrad.window import Bools, Histogram, Window
 
-_RUN_STATS = {"loss", "lr", "grad_norm", "step_time", "loss_scale", "clip_coef", "weight_norm", "update_ratio"}
+_RUN_STATS = {
+    "loss",
+    "lr",
+    "grad_norm",
+    "step_time",
+    "loss_scale",
+    "clip_coef",
+    "weight_norm",
+    "update_ratio",
+}
 _MODULE_STATS = ("grad_norm", "update_ratio", "dead_frac", "act_max", "attn_logit_max")
 _MOST_BLOCKS, _MOST_NAMED, _MOST_EXTRA = 24, 24, 3
 _SLOW_STEP = 1.0
@@ -63,10 +72,14 @@ class Charts:
 
     def follow(self, finding: Finding, model: ModelInfo) -> None:
         """From now on, also chart the modules that a finding names."""
-        factors = [info.name for info in model.modules if info.adapter and info.adapter == finding.module]
+        factors = [
+            info.name for info in model.modules if info.adapter and info.adapter == finding.module
+        ]
         for name in (*finding.modules[:3], *factors):
             if name in self._named or len(self._named) < _MOST_NAMED:
-                self._named.setdefault(name, set()).update(("grad_norm", finding.stat or "grad_norm"))
+                self._named.setdefault(name, set()).update(
+                    ("grad_norm", finding.stat or "grad_norm")
+                )
 
     def _due(self, window: Window) -> Bools:
         """Each of the first 100 steps, then every 10th, then every 100th; and all sampled or slow ones."""
@@ -102,20 +115,32 @@ class Charts:
             return []
         if window.model is not self._model:
             self._model, self._blocks = window.model, blocks_of(window.model, _MOST_BLOCKS)
-            self._chosen = {info.name for info in window.model.modules if matches(info.name, self._globs)}
+            self._chosen = {
+                info.name for info in window.model.modules if matches(info.name, self._globs)
+            }
         points = []
         for stat, table in window.module_stats.items():
             if stat == "grad_norm":
                 table = table.rows(np.isin(table.steps, window.steps[window.sampled]))
-            if stat not in stats.BUILT_IN and stat not in self._extra and len(self._extra) < _MOST_EXTRA:
+            if (
+                stat not in stats.BUILT_IN
+                and stat not in self._extra
+                and len(self._extra) < _MOST_EXTRA
+            ):
                 self._extra.append(stat)
             usual = stat in _MODULE_STATS or stat in self._extra
             single = {name for name, wanted in self._named.items() if stat in wanted}
-            single |= self._chosen if usual or stat == "weight_norm" or stat not in stats.BUILT_IN else set()
-            blocks = (self._blocks if usual else {}) | {name: name for name in single if name not in self._blocks}
-            apart = {name: name for name in single if blocks[name] != name}
+            single |= (
+                self._chosen
+                if usual or stat == "weight_norm" or stat not in stats.BUILT_IN
+                else set()
+            )
+            blocks = self._blocks if usual else {}
+            apart = {name: name for name in single - set(blocks.values())}
             for part in (roll_up(stat, table, groups) for groups in (blocks, apart) if groups):
                 keys = [f"{self.prefix}_{self._stat(stat)}/{self._module(n)}" for n in part.modules]
-                cells = zip(*np.nonzero(part.observed), part.values[part.observed].tolist(), strict=True)
+                cells = zip(
+                    *np.nonzero(part.observed), part.values[part.observed].tolist(), strict=True
+                )
                 points += [(int(part.steps[r]), keys[c], value) for r, c, value in cells]
         return points

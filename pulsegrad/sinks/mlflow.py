@@ -37,7 +37,9 @@ def _check_server(uri: str) -> None:
         except requests.exceptions.SSLError:
             return  # The client has its own certificate settings.
         except requests.RequestException as error:
-            raise ConnectionError(f"the MLflow server does not answer ({type(error).__name__})") from None
+            raise ConnectionError(
+                f"the MLflow server does not answer ({type(error).__name__})"
+            ) from None
         if answer.status_code in (502, 503, 504):
             raise ConnectionError(f"the MLflow server answers {answer.status_code}")
 
@@ -47,7 +49,13 @@ class _Run(Destination):
         from mlflow import entities
 
         self._entities = entities
-        self._client, self._uri, self._id, self._prefix, self._own = client, uri, run_id, prefix, own
+        self._client, self._uri, self._id, self._prefix, self._own = (
+            client,
+            uri,
+            run_id,
+            prefix,
+            own,
+        )
         self._due = 0.0
         self._document: str | None = None
         self.known: dict[str, set[int]] | None = None
@@ -58,7 +66,9 @@ class _Run(Destination):
         if self.known is None:
             return True
         if key not in self.known:
-            self.known[key] = {point.step for point in self._client.get_metric_history(self._id, key)}
+            self.known[key] = {
+                point.step for point in self._client.get_metric_history(self._id, key)
+            }
         return step not in self.known[key]
 
     def points(self, run: Run, rows: list[Row], urgent: bool) -> int:
@@ -92,16 +102,23 @@ class _Run(Destination):
             f"{prefix}.verdict": verdict.line[:500],
             f"{prefix}.run_id": run.id,
         }
-        present = client.get_run(self._id).data.tags  # As late as can be, since the user edits these too.
+        present = client.get_run(
+            self._id
+        ).data.tags  # As late as can be, since the user edits these too.
         listed = json.loads(present.get(_TABLES, "[]"))
         if (entry := {"path": table, "type": "table"}) not in listed:
             tags[_TABLES] = json.dumps([*listed, entry])
         text = with_block(present.get(_DESCRIPTION, ""), prefix, markdown.headline(run, verdict))
         if len(text) <= _LONGEST_TAG:
             tags[_DESCRIPTION] = text
-        changed = [self._entities.RunTag(k, encodable(v)) for k, v in tags.items() if present.get(k) != v]
+        changed = [
+            self._entities.RunTag(k, encodable(v)) for k, v in tags.items() if present.get(k) != v
+        ]
         count = self._entities.Metric(
-            f"{prefix}/findings", len(verdict.headlines), int(1000 * run.started), max(0, run.last_step + run.chart_offset)
+            f"{prefix}/findings",
+            len(verdict.headlines),
+            int(1000 * run.started),
+            max(0, run.last_step + run.chart_offset),
         )
         metrics = [count] if self._is_new(count.key, count.step) else []
         client.log_batch(self._id, metrics, tags=changed, synchronous=True)
@@ -157,15 +174,21 @@ class MlflowSink(TrackerSink):
             self._bound = run_id, str(uri or self._mlflow.get_tracking_uri())
         return self._bound
 
-    def _connect(self, run: Run, run_id: str | None, uri: str | None, prefix: str, own: bool) -> _Run:
+    def _connect(
+        self, run: Run, run_id: str | None, uri: str | None, prefix: str, own: bool
+    ) -> _Run:
         _check_server(uri := uri or self._uri or str(self._mlflow.get_tracking_uri()))
         client = self._mlflow.MlflowClient(uri)
         if run_id is None:
             tags = {"pulsegrad.tags": ", ".join(run.tags)} if run.tags else {}
             started = int(1000 * run.started)
-            run_id = client.create_run(self._experiment_id(client, uri), started, tags, encodable(run.name)).info.run_id
+            run_id = client.create_run(
+                self._experiment_id(client, uri), started, tags, encodable(run.name)
+            ).info.run_id
         # An address with a password in it is not written down.
-        remember(run, "mlflow", run_id=run_id, uri=None if "@" in uri else uri, prefix=prefix, own=own)
+        remember(
+            run, "mlflow", run_id=run_id, uri=None if "@" in uri else uri, prefix=prefix, own=own
+        )
         return _Run(client, uri, run_id, prefix, own)
 
     def _experiment_id(self, client: Any, uri: str) -> str:
@@ -188,6 +211,8 @@ class MlflowSink(TrackerSink):
         if named and known.get("uri") not in (None, named):
             known = {}
         prefix = known.get("prefix", "pulsegrad")
-        destination = self._connect(run, known.get("run_id"), named or known.get("uri"), prefix, known.get("own", True))
+        destination = self._connect(
+            run, known.get("run_id"), named or known.get("uri"), prefix, known.get("own", True)
+        )
         destination.known = {}
         return destination, prefix

@@ -46,7 +46,10 @@ class _File(Destination):
             self._write = self._writer.add_event
         else:  # These two, unlike the writers above them, do not try to import TensorFlow.
             os.makedirs(folder, exist_ok=True)
-            self.path = Path(folder, f"events.out.tfevents.{int(time.time())}.{time.time_ns() % 10**9:09}.{run.id}")
+            self.path = Path(
+                folder,
+                f"events.out.tfevents.{int(time.time())}.{time.time_ns() % 10**9:09}.{run.id}",
+            )
             self._writer = RecordWriter(open(self.path, "wb"))  # noqa: SIM115
             self._write = lambda event: self._writer.write(event.SerializeToString())
             self._write(self._event(wall_time=time.time(), file_version="brain.Event:2"))
@@ -67,7 +70,9 @@ class _File(Destination):
         layout = layout_pb2.Layout()
         category = layout.category.add(title=self._prefix)
         for stat, title in _LAYOUT.items():
-            category.chart.add(title=title).multiline.tag.append(f"^{re.escape(self._prefix)}_{stat}/")
+            category.chart.add(title=title).multiline.tag.append(
+                f"^{re.escape(self._prefix)}_{stat}/"
+            )
         self._text("custom_scalars__config__", "custom_scalars", layout.SerializeToString(), 0)
 
     def points(self, run: Run, rows: list[Row], urgent: bool) -> int:
@@ -83,11 +88,17 @@ class _File(Destination):
 
     def status(self, run: Run, verdict: Verdict, overall: str) -> None:
         text = encodable(markdown.document(run, verdict.ordered)).encode()
-        self._text(f"{self._prefix}/findings", "text", text, max(0, run.last_step + run.chart_offset))
+        self._text(
+            f"{self._prefix}/findings", "text", text, max(0, run.last_step + run.chart_offset)
+        )
 
     def close(self, run: Run) -> None:
         self._writer.close()
-        for older in self.path.parent.glob(f"events.out.tfevents.*.{run.id}") if self.path and self.replaces else ():
+        for older in (
+            self.path.parent.glob(f"events.out.tfevents.*.{run.id}")
+            if self.path and self.replaces
+            else ()
+        ):
             if older != self.path:
                 older.unlink()
 
@@ -108,8 +119,11 @@ def _histogram(item: Histogram) -> dict[str, Any]:
 def _users_directory() -> str | None:
     """The newest open writer's, leaving aside those for evaluation and for ``add_scalars``."""
     found = [folder for folder in open_directories() if not _OUR_REMOTE.search(folder)]
-    tops = [folder for folder in found if not any(folder.startswith(f"{other}/") for other in found)]
-    return ([folder for folder in tops if not _FOR_EVALUATION.search(folder)] or tops or [None])[-1]
+    tops = [
+        folder for folder in found if not any(folder.startswith(f"{other}/") for other in found)
+    ]
+    training = [folder for folder in tops if not _FOR_EVALUATION.search(folder)]
+    return (training or tops)[-1] if tops else None
 
 
 class TensorBoardSink(TrackerSink):
@@ -141,7 +155,9 @@ class TensorBoardSink(TrackerSink):
             return self._given
         due, folder = self._found.get(run.id, (0.0, None))
         if folder is None or time.monotonic() > due:
-            loggers = [x for x in getattr(trainer, "loggers", ()) if "TensorBoard" in type(x).__name__]
+            loggers = [
+                x for x in getattr(trainer, "loggers", ()) if "TensorBoard" in type(x).__name__
+            ]
             latest = (folder or loggers[0].log_dir) if loggers else _users_directory()
             folder = _absolute(latest) if latest else folder
             self._found[run.id] = time.monotonic() + 0.2, folder

@@ -11,13 +11,12 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, ClassVar
 
-from pulsegrad.errors import SettingsError
+from pulsegrad.errors import SettingsError, StoreError
 from pulsegrad.parts import Sink
 from pulsegrad.records import Finding, Run, Status
 from pulsegrad.report.verdict import Verdict, judge
 from pulsegrad.sinks.charts import Charts, Names, Row
 from pulsegrad.store import StoredRun, evidence, paths
-from pulsegrad.errors import StoreError
 from pulsegrad.text import describe
 from pulsegrad.window import Window
 
@@ -31,7 +30,9 @@ def require(module: str, extra: str) -> Any:
         return import_module(module)
     except ImportError as error:
         fix = f"pip install {extra}, or PulseGrad's [{extra}] extra"
-        raise SettingsError(f"The {extra} sink needs a package that is missing ({error}): {fix}.") from error
+        raise SettingsError(
+            f"The {extra} sink needs a package that is missing ({error}): {fix}."
+        ) from error
 
 
 def recall(run: Run, sink: str) -> dict[str, Any]:
@@ -108,10 +109,13 @@ class TrackerSink(Sink, ABC):
 
     _tenants: ClassVar[dict[object, dict[str, tuple[str, str]]]] = {}
     """For each tracker run in this process, the prefix and health of each of our runs in it."""
+    _ended: ClassVar[set[str]] = set()
 
     def __init__(self, modules: Sequence[str], every: int | None, own_run: bool) -> None:
         if every is not None and every < 1:
-            raise SettingsError(f"Setting 'every' of sink {self.name!r} must be 1 or more, not {every}.")
+            raise SettingsError(
+                f"Setting 'every' of sink {self.name!r} must be 1 or more, not {every}."
+            )
         self._globs = (modules,) if isinstance(modules, str) else tuple(modules)
         self._every, self._own_run = every, own_run
         self._states: dict[str, _State] = {}
@@ -132,6 +136,11 @@ class TrackerSink(Sink, ABC):
         key = self.name, run.id if binding is None else self.identity(binding)
         tenants = self._tenants.setdefault(key, {})
         if run.id not in tenants:
+            if (
+                run.last_step > run.steps
+            ):  # A resumed run carries on the charts of those that ended.
+                for other in tenants.keys() & self._ended:
+                    del tenants[other]
             taken = {prefix for prefix, _ in tenants.values()}
             named = f"pulsegrad_{Names()(run.label or run.name)}"
             choices = [*([] if run.label else ["pulsegrad"]), named, f"{named}-{run.id}"]
@@ -146,7 +155,9 @@ class TrackerSink(Sink, ABC):
             return known
         state.joined |= binding is not None
         link = _Link(binding, Charts(self._prefix(run, binding), self._globs, self._every))
-        link.findings = {key: finding for key, finding in state.findings.items() if not finding.resolved}
+        link.findings = {
+            key: finding for key, finding in state.findings.items() if not finding.resolved
+        }
         state.links.append(link)
         return link
 
@@ -184,7 +195,9 @@ class TrackerSink(Sink, ABC):
         state = self._states[run.id]
         for link in list(state.links):
             # Detectors lag behind statistics, so the tracker run before the present one stays open.
-            left = link in state.links[:-2] or (link.binding is None and link is not state.links[-1])
+            left = link in state.links[:-2] or (
+                link.binding is None and link is not state.links[-1]
+            )
             self._serve(run, link, urgent or left, last=left)
             if left:
                 state.links.remove(link)
@@ -193,6 +206,7 @@ class TrackerSink(Sink, ABC):
     def pulsegrad_run_finished(self, run: Run) -> None:
         for link in self._states.pop(run.id).links:
             self._serve(run, link, urgent=True, last=True)
+        self._ended.add(run.id)
 
     def _serve(self, run: Run, link: _Link, urgent: bool, last: bool) -> None:
         if not urgent and time.monotonic() < link.retry_at:
@@ -213,14 +227,20 @@ class TrackerSink(Sink, ABC):
             link.retry_at = time.monotonic() + min(2**link.failures / 2, 8)
             link.trouble = f"{describe(error)[:160]}. `pug sync {run.id} --to {self.name}` sends what is missing"
 
-    def _deliver(self, run: Run, link: _Link, destination: Destination, urgent: bool, last: bool) -> None:
+    def _deliver(
+        self, run: Run, link: _Link, destination: Destination, urgent: bool, last: bool
+    ) -> None:
         verdict = judge(run, link.findings.values())
         exact = last or destination.closing
         state = verdict.health, verdict.ordered, run.status, run.notes, run.steps if exact else 0
         if state != link.shown and (run.steps or verdict.ordered or last):
-            tenants = self._tenants[self.name, run.id if link.binding is None else self.identity(link.binding)]
+            tenants = self._tenants[
+                self.name, run.id if link.binding is None else self.identity(link.binding)
+            ]
             tenants[run.id] = link.charts.prefix, verdict.health
-            destination.status(run, verdict, max((h for _, h in tenants.values()), key=_HEALTH.index))
+            destination.status(
+                run, verdict, max((h for _, h in tenants.values()), key=_HEALTH.index)
+            )
             link.shown = state
         while True:
             if link.rows:
@@ -241,7 +261,9 @@ class TrackerSink(Sink, ABC):
         except StoreError:
             link.behind = False
             return False
-        if window is None or not len(window := window.between((link.through or 0) + 1, link.latest)):
+        if window is None or not len(
+            window := window.between((link.through or 0) + 1, link.latest)
+        ):
             link.behind = (link.through or 0) < link.latest
             return False
         link.rows, link.through = link.charts.rows(window), int(window.steps[-1])

@@ -29,7 +29,11 @@ _RARELY = 1000
 
 
 def _logged_in(settings: Any) -> bool:
-    if settings.api_key or os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+    if (
+        settings.api_key
+        or os.environ.get("WANDB_API_KEY")
+        or os.environ.get("WANDB_IDENTITY_TOKEN_FILE")
+    ):
         return True
     with suppress(OSError, netrc.NetrcParseError):
         return urlsplit(settings.base_url).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
@@ -73,7 +77,9 @@ class _Run(Destination):
             "health": verdict.health,
             "verdict": verdict.line,
             "worst_kind": worst.kind if worst else "",
-            "worst_finding": f"{brief(worst)}. {worst.message} Try: {worst.advice}" if worst else "",
+            "worst_finding": f"{brief(worst)}. {worst.message} Try: {worst.advice}"
+            if worst
+            else "",
             "finding_count": len(verdict.headlines),
             "run_id": run.id,
         }
@@ -87,7 +93,11 @@ class _Run(Destination):
         self._table = rows
         for finding in verdict.headlines if self._alerts else ():
             key = finding.id, finding.severity
-            if self._alerts and finding.severity.rank >= self._alerts.rank and key not in self._alerted:
+            if (
+                self._alerts
+                and finding.severity.rank >= self._alerts.rank
+                and key not in self._alerted
+            ):
                 self._alerted.add(key)
                 level = ("INFO", "WARN", "ERROR")[finding.severity.rank]
                 title = f"PulseGrad: {finding.kind} in {run.name}"[:63]
@@ -100,7 +110,9 @@ class _Run(Destination):
     def close(self, run: Run) -> None:
         self._target.finish(exit_code=int(failed(run)))
         self.gone = True
-        remember(run, "wandb", **recall(run, "wandb") | {"through": run.last_step, "status": run.status})
+        remember(
+            run, "wandb", **recall(run, "wandb") | {"through": run.last_step, "status": run.status}
+        )
 
 
 class _Guest(_Run):
@@ -127,14 +139,25 @@ class _Guest(_Run):
             return self._companion.points(run, rows, urgent)
         if self._wandb.patched["tensorboard"] and TensorBoardSink.writing:
             return len(rows)  # W&B takes them from our TensorBoard file.
-        pulse = {f"{self._prefix}/{stat}" for stat in ("loss", "lr", "grad_norm", "step_time", "loss_scale", "clip_coef")}
-        for row in rows:  # Only the latest of each kind can go in one row, each kind with its own axis.
-            sampled = row.histograms or any(not key.startswith(f"{self._prefix}/") for key in row.values)
+        pulse = {
+            f"{self._prefix}/{stat}"
+            for stat in ("loss", "lr", "grad_norm", "step_time", "loss_scale", "clip_coef")
+        }
+        for (
+            row
+        ) in rows:  # Only the latest of each kind can go in one row, each kind with its own axis.
+            sampled = row.histograms or any(
+                not key.startswith(f"{self._prefix}/") for key in row.values
+            )
             rest = {key: value for key, value in row.values.items() if key not in pulse}
             if len(rest) < len(row.values):
-                self._waiting["step"] = Row(row.step, None, {k: row.values[k] for k in row.values.keys() & pulse})
+                self._waiting["step"] = Row(
+                    row.step, None, {k: row.values[k] for k in row.values.keys() & pulse}
+                )
             for key in () if sampled else rest:
-                self._waiting[f"{key.rpartition('/')[2]}_step"] = Row(row.step, None, {key: rest[key]})
+                self._waiting[f"{key.rpartition('/')[2]}_step"] = Row(
+                    row.step, None, {key: rest[key]}
+                )
             if sampled:
                 self._waiting["sample_step"] = Row(row.step, None, rest, row.histograms)
         # After the user's last row, one of ours would be left over as an extra step of theirs.
@@ -187,7 +210,7 @@ class WandbSink(TrackerSink):
         return getattr(sys.modules.get("wandb"), "run", None) is not None
 
     def identity(self, binding: Any) -> object:
-        return binding.id
+        return binding.id, binding.start_time
 
     def pulsegrad_bind(self, run: Run, flush: Callable[[float], bool]) -> object:
         target = self._wandb.run
@@ -209,7 +232,9 @@ class WandbSink(TrackerSink):
         wandb, setup = self._wandb, self._wandb.setup()
         if setup.settings.mode == "online" and not _logged_in(setup.settings):
             options["mode"] = "offline"
-        quiet = wandb.Settings(console="off", silent=True, x_disable_stats=True, x_disable_meta=True, disable_git=True)
+        quiet = wandb.Settings(
+            console="off", silent=True, x_disable_stats=True, x_disable_meta=True, disable_git=True
+        )
         options = {"project": self._project, "name": run.name, "tags": list(run.tags)} | options
         with private.unlisted(setup, run_id):
             return wandb.init(id=run_id, reinit="create_new", settings=quiet, **options)
@@ -217,7 +242,11 @@ class WandbSink(TrackerSink):
     def open(self, run: Run, binding: Any, prefix: str) -> Destination | None:
         sweep = "WANDB_SWEEP_ID" in os.environ
         if binding is None:
-            if sweep or self._wandb.run is not None or self._wandb.setup().settings.mode == "disabled":
+            if (
+                sweep
+                or self._wandb.run is not None
+                or self._wandb.setup().settings.mode == "disabled"
+            ):
                 return None
             own = _Run(self._wandb, self._start(run, run_id := new_id()), prefix, self._alerts)
             remember(run, "wandb", id=run_id, where=own.where)
@@ -227,12 +256,24 @@ class WandbSink(TrackerSink):
             return None
         companion = None
         if self._companion and not (sweep or binding.sweep_id):
-            beside = {"project": binding.project, "entity": binding.entity or None, "group": binding.group or None}
+            beside = {
+                "project": binding.project,
+                "entity": binding.entity or None,
+                "group": binding.group or None,
+            }
             mode = {"mode": "offline"} if binding.offline else {}
-            target = self._start(run, run_id := new_id(), name=f"{binding.name or binding.id}-pulsegrad", **beside, **mode)
+            target = self._start(
+                run,
+                run_id := new_id(),
+                name=f"{binding.name or binding.id}-pulsegrad",
+                **beside,
+                **mode,
+            )
             companion = _Run(self._wandb, target, prefix, None)
             remember(run, "wandb", id=run_id, where=companion.where, project=binding.project)
-        return _Guest(self._wandb, binding, prefix, self._alerts, closing=self._closing, companion=companion)
+        return _Guest(
+            self._wandb, binding, prefix, self._alerts, closing=self._closing, companion=companion
+        )
 
     def reopen(self, run: Run) -> tuple[Destination, str] | str:
         """A run of its own, since rows cannot be added to the past of the user's."""
@@ -241,7 +282,9 @@ class WandbSink(TrackerSink):
             return f"{known['where']} (it was up to date)"
         run_id = known["id"] if "through" in known else f"pug-{run.id}"
         project = {"project": known["project"]} if "project" in known else {}
-        own = _Run(self._wandb, self._start(run, run_id, resume="allow", **project), "pulsegrad", None)
+        own = _Run(
+            self._wandb, self._start(run, run_id, resume="allow", **project), "pulsegrad", None
+        )
         own.after = known.get("through", -1)
         remember(run, "wandb", **known | {"id": run_id, "where": own.where})
         return own, "pulsegrad"

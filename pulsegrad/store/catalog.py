@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from socket import gethostname
 
+from pulsegrad.errors import StoreError
 from pulsegrad.records import Finding, Run
 from pulsegrad.settings import store_dir
-from pulsegrad.store import evidence, liveness, paths
+from pulsegrad.store import evidence, liveness, paths, schema
 from pulsegrad.store.database import read_findings, read_run, reading
 from pulsegrad.store.reader import StoredRun
-from pulsegrad.errors import StoreError
 from pulsegrad.text import hint
 
 
@@ -53,21 +55,31 @@ def _entry(folder: Path) -> Entry:
     return Entry(folder, liveness.settle(run), tuple(findings))
 
 
+def _entries(folders: list[Path]) -> Iterator[Entry]:
+    """Without the runs that are just being made."""
+    for folder in folders:
+        if (entry := _entry(folder)).run:
+            yield entry
+        elif (folder / schema.FILE).exists() and liveness.last_seen(
+            folder, gethostname()
+        ) is not None:
+            yield _entry(folder)  # It may have been finished since the first look.
+
+
 def list_runs(root: Path, read_only: bool = False) -> list[Entry]:
     """Newest first. A damaged run is an entry like the others."""
-    return [_entry(folder) for folder in _folders(root, read_only)]
+    return list(_entries(_folders(root, read_only)))
 
 
 def find(root: Path, wanted: str | None = None, read_only: bool = False) -> Entry:
     """The newest run of that name, or the run with that id or id prefix; the latest by default."""
-    folders = _folders(root, read_only)
-    if not folders:
-        raise StoreError(f"No runs in {root} yet. Add pug.init() to a training script, and run it.")
     entries = []
-    for entry in map(_entry, folders):
+    for entry in _entries(_folders(root, read_only)):
         if entry.run and wanted in (None, entry.run.name):
             return entry
         entries.append(entry)
+    if not entries:
+        raise StoreError(f"No runs in {root} yet. Add pug.init() to a training script, and run it.")
     if wanted in (None, "latest"):
         return next((entry for entry in entries if entry.run), entries[0])
     assert wanted is not None

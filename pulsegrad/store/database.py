@@ -13,9 +13,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from pulsegrad.codec import finding_from
+from pulsegrad.errors import StoreError
 from pulsegrad.records import Finding, ModelInfo, ModuleInfo, Note, Run, Status
 from pulsegrad.store import schema
-from pulsegrad.errors import StoreError
 
 _RUN_FIELDS = {item.name for item in fields(Run)}
 

@@ -56,7 +56,8 @@ def read_process(folder: Path) -> Process | None:
     try:
         data = json.loads(read_text(folder / PROCESS))
         known = {item.name: data[item.name] for item in fields(Process) if item.name in data}
-        return Process(**known | {"folder": folder})
+        known["folder"] = folder
+        return Process(**known)
     except (ValueError, TypeError):
         return None
 

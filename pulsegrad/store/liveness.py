@@ -85,16 +85,17 @@ def last_seen(folder: Path, host: str) -> float | None:
 
 def settle(run: Run) -> Run:
     """The run with its true status, error and artifacts."""
-    assert run.dir is not None
-    folder = Path(run.artifacts.get("evidence", run.dir))
+    home = run.dir
+    assert home is not None
+    folder = Path(run.artifacts.get("evidence", home))
     if run.status is Status.COMPLETED:
         with suppress(OSError, IndexError):
-            if code := (run.dir / evidence.EXIT_CODE).read_bytes()[0]:
+            if code := (home / evidence.EXIT_CODE).read_bytes()[0]:
                 run = replace(run, status=Status.CRASHED, error=f"exit code {code}")
-    elif run.status is Status.RUNNING and (seen := last_seen(run.dir, run.host)) is not None:
+    elif run.status is Status.RUNNING and (seen := last_seen(home, run.host)) is not None:
         status, error = evidence.cause_of_death(folder, seen)
         with suppress(OSError):
-            seen = max(seen, *(path.stat().st_mtime for path in run.dir.glob("run.sqlite*")))
+            seen = max(seen, *(path.stat().st_mtime for path in home.glob("run.sqlite*")))
         run = replace(run, status=status, error=error, ended=max(seen, run.started))
     if run.status is Status.COMPLETED:
         gone = {"evidence"} if not os.path.isdir(folder) else set()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,11 +33,18 @@ def _awkward(needs: tuple[str, ...] = ()) -> dict[str, Window]:
         "NaN and infinity": [*noise[:50], math.inf, *[math.nan] * 69],
         "gaps": [value if step % 7 == 3 else None for step, value in enumerate(noise)],
     }
-    found = {"no steps": Window(), "a negative loss alone": make_window(first=5000, loss=[-v for v in noise])}
+    found = {
+        "no steps": Window(),
+        "a negative loss alone": make_window(first=5000, loss=[-v for v in noise]),
+    }
     for name, values in shapes.items():
         columns = {_ODD_NAMES[0]: noise, **dict.fromkeys(_ODD_NAMES[1:], values)}
-        run_stats = dict.fromkeys(("loss", "lr", "grad_norm", "step_time", *needs), values)
-        found[name] = make_window(modules=dict.fromkeys(("grad_norm", *MODULE_SAMPLE, *needs), columns), **run_stats)  # type: ignore[arg-type]
+        run_stats: dict[str, Any] = dict.fromkeys(
+            ("loss", "lr", "grad_norm", "step_time", *needs), values
+        )
+        found[name] = make_window(
+            modules=dict.fromkeys(("grad_norm", *MODULE_SAMPLE, *needs), columns), **run_stats
+        )
     return found
 
 
@@ -50,7 +58,10 @@ def _blaming(what: str) -> Iterator[None]:
 
 
 def _substance(findings: list[Finding]) -> list[object]:
-    return [(f.kind, f.severity.value, f.step, f.module, sorted(f.modules), f.resolved) for f in findings]
+    return [
+        (f.kind, f.severity.value, f.step, f.module, sorted(f.modules), f.resolved)
+        for f in findings
+    ]
 
 
 def check_detector(detector: Detector | type[Detector]) -> None:
@@ -67,7 +78,10 @@ def check_detector(detector: Detector | type[Detector]) -> None:
             )
         for finding in whole:
             if not finding.message or (declared and finding.kind not in declared):
-                raise AssertionError(f"{detector.name} reported {finding.kind!r} with no message, or without declaring it")
+                raise AssertionError(
+                    f"{detector.name} reported {finding.kind!r} with no message, or without "
+                    "declaring it"
+                )
 
 
 def check_sink(sink: object) -> None:
@@ -90,7 +104,13 @@ def check_sink(sink: object) -> None:
     full = replace(bare, module=_ODD_NAMES[2], advice=_ODD_NAMES[2], evidence={"value": math.nan})
     with tempfile.TemporaryDirectory() as folder:
         runs = [
-            Run(id=f"0000000{n}", name=text, label=text if n else None, dir=Path(folder, str(n)), model=window.model)
+            Run(
+                id=f"0000000{n}",
+                name=text,
+                label=text if n else None,
+                dir=Path(folder, str(n)),
+                model=window.model,
+            )
             for n, text in enumerate(_ODD_NAMES)
         ]
         bound = [call("pulsegrad_bind", run, None, lambda timeout: True) for run in runs]
@@ -98,11 +118,15 @@ def check_sink(sink: object) -> None:
             call("pulsegrad_run_started", run, binding)
         for piece in (*cut(window, 50), Window(model=window.model)):
             for n in (0, 1):
-                runs[n] = replace(runs[n], steps=runs[n].steps + len(piece), last_step=runs[n].steps + len(piece))
+                runs[n] = replace(
+                    runs[n], steps=runs[n].steps + len(piece), last_step=runs[n].steps + len(piece)
+                )
                 call("pulsegrad_stats", runs[n], piece, bound[n])
                 call("pulsegrad_flush", runs[n], bound[n], False)
         for finding, change in zip((bare, full, replace(full, resolved=True)), Change, strict=True):
             call("pulsegrad_finding", runs[0], finding, change, bound[0])
             call("pulsegrad_flush", runs[0], bound[0], True)
-        for run, binding, status in zip(runs, bound, (Status.COMPLETED, Status.KILLED, Status.CRASHED), strict=True):
+        for run, binding, status in zip(
+            runs, bound, (Status.COMPLETED, Status.KILLED, Status.CRASHED), strict=True
+        ):
             call("pulsegrad_run_finished", replace(run, status=status), binding)

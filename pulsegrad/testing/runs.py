@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import pairwise
 from pathlib import Path
 
 from pulsegrad.parts import Detector
@@ -35,13 +36,24 @@ def make_window(
     tables = modules or {}
     lengths = {len(values) for table in (run_stats, *tables.values()) for values in table.values()}
     if len(lengths) > 1:
-        raise ValueError(f"every list needs one value for each step, but their lengths are {sorted(lengths)}")
+        raise ValueError(
+            f"every list needs one value for each step, but their lengths are {sorted(lengths)}"
+        )
     steps = range(first, first + max(lengths, default=0))
 
     def table(columns: Mapping[str, Values]) -> Table:
-        rows = {s: row for s, *row in zip(steps, *columns.values(), strict=True) if any(v is not None for v in row)}
+        rows = {
+            s: row
+            for s, *row in zip(steps, *columns.values(), strict=True)
+            if any(v is not None for v in row)
+        }
         values = [[0.0 if value is None else value for value in row] for row in rows.values()]
-        return Table(list(rows), list(columns), values, [[v is not None for v in row] for row in rows.values()])
+        return Table(
+            list(rows),
+            list(columns),
+            values,
+            [[v is not None for v in row] for row in rows.values()],
+        )
 
     def series(values: Values) -> Series:
         kept = {step: value for step, value in zip(steps, values, strict=True) if value is not None}
@@ -57,14 +69,17 @@ def make_window(
         run_stats={stat: series(values) for stat, values in run_stats.items()},
         module_stats=made,
         events=events,
-        model=model or ModelInfo("Model", tuple(ModuleInfo(n, "Linear", 1024, 1024, "float32", "linear") for n in names)),
+        model=model
+        or ModelInfo(
+            "Model", tuple(ModuleInfo(n, "Linear", 1024, 1024, "float32", "linear") for n in names)
+        ),
     )
 
 
 def cut(window: Window, size: int) -> Iterator[Window]:
     """The window in pieces of ``size`` steps."""
     starts = [-(2**62), *window.steps[size::size].tolist(), 2**62]
-    for first, following in zip(starts, starts[1:], strict=False):  # noqa: RUF007
+    for first, following in pairwise(starts):
         yield window.between(first, following - 1)
 
 
@@ -90,7 +105,11 @@ def healthy_runs() -> Mapping[str, Window]:
 def false_alarms(detector: Detector | type[Detector]) -> dict[str, list[Finding]]:
     """The healthy runs on which it warns, with those findings. It should be empty."""
     found = {
-        name: [finding for finding in run_detector(detector, window) if finding.severity is not Severity.INFO]
+        name: [
+            finding
+            for finding in run_detector(detector, window)
+            if finding.severity is not Severity.INFO
+        ]
         for name, window in healthy_runs().items()
     }
     return {name: findings for name, findings in found.items() if findings}

@@ -23,7 +23,9 @@ def add(name, function):
     SETUPS[name] = function
 
 
-def plain(truth, model=None, optimizer=None, loss=loss_of, before_step=None, after_step=None, run=0):
+def plain(
+    truth, model=None, optimizer=None, loss=loss_of, before_step=None, after_step=None, run=0
+):
     model = model or mlp()
     optimizer = (optimizer or torch.optim.AdamW)(model.parameters())
     for step in range(STEPS):
@@ -45,10 +47,24 @@ def by(make, **options):
 # Loops
 
 add("plain", plain)
-add("clip_by_norm", lambda t: plain(t, before_step=lambda m: nn.utils.clip_grad_norm_(m.parameters(), 0.01)))
-add("clip_by_value", lambda t: plain(t, before_step=lambda m: nn.utils.clip_grad_value_(m.parameters(), 1e-3)))
-add("clip_one_layer", lambda t: plain(t, before_step=lambda m: nn.utils.clip_grad_norm_(m[0].parameters(), 0.01)))
-add("clip_each_layer", lambda t: plain(t, before_step=lambda m: [nn.utils.clip_grad_norm_(p, 0.01) for p in m.parameters()]))
+add(
+    "clip_by_norm",
+    lambda t: plain(t, before_step=lambda m: nn.utils.clip_grad_norm_(m.parameters(), 0.01)),
+)
+add(
+    "clip_by_value",
+    lambda t: plain(t, before_step=lambda m: nn.utils.clip_grad_value_(m.parameters(), 1e-3)),
+)
+add(
+    "clip_one_layer",
+    lambda t: plain(t, before_step=lambda m: nn.utils.clip_grad_norm_(m[0].parameters(), 0.01)),
+)
+add(
+    "clip_each_layer",
+    lambda t: plain(
+        t, before_step=lambda m: [nn.utils.clip_grad_norm_(p, 0.01) for p in m.parameters()]
+    ),
+)
 add("short_batches", lambda t: plain(t, loss=lambda m: loss_of(m, int(torch.randint(1, 17, ())))))
 
 
@@ -128,7 +144,10 @@ def cast(dtype):
 
 add("bf16_autocast", lambda t: plain(t, loss=autocast(torch.bfloat16)))
 add("fp16_autocast", lambda t: plain(t, loss=autocast(torch.float16)))
-add("pure_bf16", lambda t: plain(t, mlp().bfloat16(), by(torch.optim.AdamW, lr=0.02), cast(torch.bfloat16)))
+add(
+    "pure_bf16",
+    lambda t: plain(t, mlp().bfloat16(), by(torch.optim.AdamW, lr=0.02), cast(torch.bfloat16)),
+)
 add("float64", lambda t: plain(t, mlp().double(), loss=cast(torch.float64)))
 
 
@@ -152,7 +171,10 @@ def scaled(truth, fused, clip):
 
 for fused in (False, True):
     for clip in (False, True):
-        add(f"scaler{'_fused' * fused}{'_clipped' * clip}", lambda t, f=fused, c=clip: scaled(t, f, c))
+        add(
+            f"scaler{'_fused' * fused}{'_clipped' * clip}",
+            lambda t, f=fused, c=clip: scaled(t, f, c),
+        )
 
 # Optimizers
 
@@ -190,7 +212,9 @@ class Sam(torch.optim.Optimizer):
     @torch.no_grad()
     def shift(self, sign):
         for parameter in self.param_groups[0]["params"]:
-            parameter.add_(self.state[parameter].setdefault("way", 0.05 * parameter.grad), alpha=sign)
+            parameter.add_(
+                self.state[parameter].setdefault("way", 0.05 * parameter.grad), alpha=sign
+            )
 
 
 @setup
@@ -212,7 +236,9 @@ def sam(truth):
 
 class Subclass(torch.optim.AdamW):
     def step(self, closure=None):
-        torch.optim.AdamW([torch.zeros(1)])  # Once the parent has an instance, its step has hooks too.
+        torch.optim.AdamW(
+            [torch.zeros(1)]
+        )  # Once the parent has an instance, its step has hooks too.
         return super().step(closure)
 
 
@@ -227,7 +253,10 @@ class Wrapper(torch.optim.Optimizer):
 
 add("subclass", lambda t: plain(t, optimizer=Subclass))
 add("wrapper", lambda t: plain(t, optimizer=Wrapper))
-add("tensor_learning_rate", lambda t: plain(t, optimizer=by(torch.optim.AdamW, lr=torch.tensor(1e-3))))
+add(
+    "tensor_learning_rate",
+    lambda t: plain(t, optimizer=by(torch.optim.AdamW, lr=torch.tensor(1e-3))),
+)
 add("adafactor", lambda t: plain(t, optimizer=torch.optim.Adafactor))
 
 
@@ -246,11 +275,17 @@ def two_optimizers(truth, split, clip=False):
 
 
 def muon_and_adam(model):
-    return [torch.optim.Muon([model[0].weight, model[2].weight]), torch.optim.AdamW([model[0].bias, model[2].bias])]
+    return [
+        torch.optim.Muon([model[0].weight, model[2].weight]),
+        torch.optim.AdamW([model[0].bias, model[2].bias]),
+    ]
 
 
 add("muon_and_adam", lambda t: two_optimizers(t, muon_and_adam, clip=True))
-add("optimizer_per_layer", lambda t: two_optimizers(t, lambda m: [torch.optim.Adam(m[i].parameters()) for i in (0, 2)]))
+add(
+    "optimizer_per_layer",
+    lambda t: two_optimizers(t, lambda m: [torch.optim.Adam(m[i].parameters()) for i in (0, 2)]),
+)
 
 
 @setup
@@ -279,7 +314,9 @@ def group_added_mid_run(truth):
 
     def thaw(model, optimizer, step):
         if step == 6:
-            optimizer.add_param_group({"params": model[0].requires_grad_().parameters(), "lr": 1e-4})
+            optimizer.add_param_group(
+                {"params": model[0].requires_grad_().parameters(), "lr": 1e-4}
+            )
 
     return plain(truth, model, lambda _: torch.optim.AdamW(model[2].parameters()), after_step=thaw)
 
@@ -311,7 +348,12 @@ def tied_weights(truth):
 
 
 def selective(model, x):
-    saved = [torch.ops.aten.addmm.default, torch.ops.aten.amax.default, torch.ops.aten.aminmax.default, torch.ops.aten.take.default]
+    saved = [
+        torch.ops.aten.addmm.default,
+        torch.ops.aten.amax.default,
+        torch.ops.aten.aminmax.default,
+        torch.ops.aten.take.default,
+    ]
 
     def context():
         return checkpoint.create_selective_checkpoint_contexts(saved)
@@ -337,17 +379,33 @@ def convolutions():
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 
-add("sparse_gradients", lambda t: plain(t, nn.Embedding(12, 12, sparse=True), by(torch.optim.SGD, lr=0.1), tokens))
+add(
+    "sparse_gradients",
+    lambda t: plain(t, nn.Embedding(12, 12, sparse=True), by(torch.optim.SGD, lr=0.1), tokens),
+)
 add("frozen_parts", lambda t: plain(t, nn.Sequential(nn.Linear(8, 8).requires_grad_(False), mlp())))
-add("lazy_modules", lambda t: plain(t, nn.Sequential(nn.LazyLinear(16), nn.LazyBatchNorm1d(), nn.LazyLinear(3))))
+add(
+    "lazy_modules",
+    lambda t: plain(t, nn.Sequential(nn.LazyLinear(16), nn.LazyBatchNorm1d(), nn.LazyLinear(3))),
+)
 add("channels_last_and_in_place", lambda t: plain(t, convolutions(), loss=images))
-add("nested_outputs", lambda t: plain(t, Through(lambda m, x: {"n": 1, "out": (None, [m.second(m.first(x))])}), loss=nested_loss))
-add("idle_experts", lambda t: plain(t, Through(lambda m, x: m.second(m.first(x) if torch.rand(()) < 0.5 else x))))
+add(
+    "nested_outputs",
+    lambda t: plain(
+        t, Through(lambda m, x: {"n": 1, "out": (None, [m.second(m.first(x))])}), loss=nested_loss
+    ),
+)
+add(
+    "idle_experts",
+    lambda t: plain(t, Through(lambda m, x: m.second(m.first(x) if torch.rand(()) < 0.5 else x))),
+)
 add("selective_checkpointing", lambda t: plain(t, Through(selective)))
 for reentrant in (True, False):
     add(
         f"{'reentrant' if reentrant else 'plain'}_checkpointing",
-        lambda t, r=reentrant: plain(t, Through(lambda m, x: checkpoint.checkpoint(m.second, m.first(x), use_reentrant=r))),
+        lambda t, r=reentrant: plain(
+            t, Through(lambda m, x: checkpoint.checkpoint(m.second, m.first(x), use_reentrant=r))
+        ),
     )
 
 
@@ -360,7 +418,12 @@ def transformer_encoder(truth):
             model.eval()(torch.randn(2, 5, 8), src_key_padding_mask=torch.arange(10).view(2, 5) > 7)
         model.train()
 
-    return plain(truth, model, loss=lambda m: m(torch.randn(2, 5, 8))[..., 0].square().mean(), after_step=evaluate)
+    return plain(
+        truth,
+        model,
+        loss=lambda m: m(torch.randn(2, 5, 8))[..., 0].square().mean(),
+        after_step=evaluate,
+    )
 
 
 @setup
@@ -370,7 +433,11 @@ def copied_saved_scripted_exported_and_mapped(truth):
         if step in (0, 1):
             copy.deepcopy(model)(1e6 * x)
             torch.save(model, io.BytesIO())
-            outputs = [torch.jit.script(model)(x), torch.export.export(model, (x,)).module()(x), torch.vmap(model)(x)]
+            outputs = [
+                torch.jit.script(model)(x),
+                torch.export.export(model, (x,)).module()(x),
+                torch.vmap(model)(x),
+            ]
             assert all(torch.allclose(output, model(x), atol=1e-6) for output in outputs)
 
     return plain(truth, after_step=use)
@@ -383,7 +450,9 @@ def compiled(truth, what, backend="aot_eager"):
     model = Through(lambda m, x: m.second(m.first(x)))
     optimizer = torch.optim.AdamW(model.parameters())
     forward = torch.compile(model, backend=backend, fullgraph=True) if what == "model" else model
-    update = torch.compile(optimizer.step, backend=backend) if what == "optimizer" else optimizer.step
+    update = (
+        torch.compile(optimizer.step, backend=backend) if what == "optimizer" else optimizer.step
+    )
     if what == "in_place":
         model.compile(backend=backend, fullgraph=True)
 

@@ -67,14 +67,23 @@ COMPARE = """
 """
 
 
-@pytest.mark.parametrize(("ranks", "layouts"), [(2, ["bypass", "ddp", "tp", "fsdp"]), (4, ["ddp", "fsdp", "hsdp"])])
+@pytest.mark.parametrize(
+    ("ranks", "layouts"), [(2, ["bypass", "ddp", "tp", "fsdp"]), (4, ["ddp", "fsdp", "hsdp"])]
+)
 def test_one_run_with_global_norms(ranks, layouts):
     torchrun(ranks, script(JOB + COMPARE), *layouts)
     runs = stored_runs()
     assert [run.run.name for run in runs] == layouts
     for run in runs:
-        losses, gradients, weights = np.array(json.loads(Path(f"{run.run.name}.json").read_text())).T
-        assert (run.run.status, run.run.world_size, run.run.loss_is_local, run.run.notes) == ("completed", ranks, True, ())
+        losses, gradients, weights = np.array(
+            json.loads(Path(f"{run.run.name}.json").read_text())
+        ).T
+        assert (run.run.status, run.run.world_size, run.run.loss_is_local, run.run.notes) == (
+            "completed",
+            ranks,
+            True,
+            (),
+        )
         np.testing.assert_allclose(run.series("loss").values, losses, rtol=1e-4)
         np.testing.assert_allclose(run.series("grad_norm").values, gradients, rtol=1e-4)
         seen = run.series("weight_norm")
@@ -82,7 +91,11 @@ def test_one_run_with_global_norms(ranks, layouts):
         np.testing.assert_allclose(seen.values, weights[seen.steps - 1], rtol=1e-4)
         assert run.table("grad_norm").modules == ("0", "2")
         assert warnings_of(run) == ["replica_divergence"] * (run.run.name == "bypass")
-        assert all(set(finding.modules) == {"0", "2"} for finding in run.findings if finding.severity != "info")
+        assert all(
+            set(finding.modules) == {"0", "2"}
+            for finding in run.findings
+            if finding.severity != "info"
+        )
 
 
 def test_all_ranks_gives_a_group_of_runs():

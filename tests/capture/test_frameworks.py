@@ -24,7 +24,9 @@ def with_and_without(train):
     assert warnings_of(run) == []
     assert run.series("loss").steps.tolist() == list(log)
     for index, stat in enumerate(("loss", "grad_norm")):
-        np.testing.assert_allclose(run.series(stat).values, [row[index] for row in log.values()], rtol=1e-4)
+        np.testing.assert_allclose(
+            run.series(stat).values, [row[index] for row in log.values()], rtol=1e-4
+        )
     return run
 
 
@@ -38,12 +40,18 @@ def hugging_face(**options):
     from transformers import Trainer
 
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (52, 8))]
-    return Trainer(tiny_gpt(), trainer_arguments(gradient_accumulation_steps=2, **options), train_dataset=rows)
+    return Trainer(
+        tiny_gpt(), trainer_arguments(gradient_accumulation_steps=2, **options), train_dataset=rows
+    )
 
 
-@pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True, "max_grad_norm": 0.1}, {"bf16": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"gradient_checkpointing": True, "max_grad_norm": 0.1}, {"bf16": True}]
+)
 def test_trainer(options):
-    assert with_and_without(lambda: logged(hugging_face(**options))).run.step_source == "transformers"
+    assert (
+        with_and_without(lambda: logged(hugging_face(**options))).run.step_source == "transformers"
+    )
 
 
 def test_a_resumed_trainer_carries_on_its_numbering():
@@ -65,13 +73,21 @@ def test_trl(method):
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
     words = topics["types"].split()
     lines = [" " + " ".join(words[start : start + 3]) for start in range(0, 240, 3)]
-    data = {"text": lines} if method == "SFT" else {"prompt": lines[:-2], "chosen": lines[1:-1], "rejected": lines[2:]}
+    data = (
+        {"text": lines}
+        if method == "SFT"
+        else {"prompt": lines[:-2], "chosen": lines[1:-1], "rejected": lines[2:]}
+    )
 
     def train():
         model, reference = (tiny_gpt(len(tokenizer)) for _ in range(2))
         arguments = trainer_arguments(getattr(trl, f"{method}Config"), bf16=False)
         extra = {"ref_model": reference} if method == "DPO" else {}
-        options = {"args": arguments, "train_dataset": Dataset.from_dict(data), "processing_class": tokenizer}
+        options = {
+            "args": arguments,
+            "train_dataset": Dataset.from_dict(data),
+            "processing_class": tokenizer,
+        }
         return logged(getattr(trl, f"{method}Trainer")(model, **options, **extra))
 
     with_and_without(train)
@@ -91,7 +107,10 @@ def test_accelerate():
                 accelerator.backward(loss := loss_of(model))
                 total += loss.item() / 2
                 if accelerator.sync_gradients:
-                    log[len(log) + 1], total = (total, accelerator.clip_grad_norm_(model.parameters(), 0.1)), 0.0
+                    log[len(log) + 1], total = (
+                        (total, accelerator.clip_grad_norm_(model.parameters(), 0.1)),
+                        0.0,
+                    )
                 optimizer.step()
                 optimizer.zero_grad()
         return model, log
@@ -99,7 +118,10 @@ def test_accelerate():
     with_and_without(train)
 
 
-@pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}, {"precision": "bf16-mixed"}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}, {"precision": "bf16-mixed"}],
+)
 def test_lightning(options):
     run = with_and_without(lambda: lightning_fit(**options))
     assert (run.run.step_source, run.run.chart_offset) == ("lightning", -1)
@@ -123,7 +145,9 @@ def test_forked_workers_stay_inert():
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(2):
-            for x in torch.utils.data.DataLoader(Noise(), 2, num_workers=1, multiprocessing_context="fork"):
+            for x in torch.utils.data.DataLoader(
+                Noise(), 2, num_workers=1, multiprocessing_context="fork"
+            ):
                 optimizer.zero_grad()
                 model(x).square().mean().backward()
                 optimizer.step()

@@ -29,7 +29,9 @@ def test_norms_match_float64(dtype, sizes, exponent):
     generator = torch.Generator().manual_seed(exponent + 30)
     scale = 10.0 ** (exponent / 8 if dtype is torch.float16 else exponent)
     tensors = [(torch.randn(size, 2, generator=generator) * scale).to(dtype).T for size in sizes]
-    assert norms.norms(tensors) == pytest.approx([t.double().norm().item() for t in tensors], rel=1e-5, abs=0)
+    assert norms.norms(tensors) == pytest.approx(
+        [t.double().norm().item() for t in tensors], rel=1e-5, abs=0
+    )
 
 
 @pytest.mark.parametrize("fill", [torch.Tensor.normal_, lambda tensor: tensor.fill_(0.1)])
@@ -73,7 +75,9 @@ def as_if_on_a_device(monkeypatch):
     copies = []
     for module in ("norms", "passes", "origin", "numbering", "members", "units"):
         monkeypatch.setattr(f"pulsegrad.capture.{module}.on_host", lambda tensor: False)
-    monkeypatch.setattr(tray, "_to_host", lambda flat: copies.append(threading.current_thread().name) or flat)
+    monkeypatch.setattr(
+        tray, "_to_host", lambda flat: copies.append(threading.current_thread().name) or flat
+    )
     return copies
 
 
@@ -87,7 +91,11 @@ def added_operations(depth):
             with Operations() as operations:
                 step()
         counts.append(operations.seen)
-    return {name: n for name, n in (counts[1] - counts[0]).items() if "detach" not in name and "view" not in name}
+    return {
+        name: n
+        for name, n in (counts[1] - counts[0]).items()
+        if "detach" not in name and "view" not in name
+    }
 
 
 def test_an_unsampled_step_launches_the_same_few_kernels_for_any_depth(as_if_on_a_device):
@@ -99,8 +107,9 @@ def test_an_unsampled_step_launches_the_same_few_kernels_for_any_depth(as_if_on_
 def test_the_training_thread_reads_nothing_and_a_batch_is_one_copy(as_if_on_a_device, monkeypatch):
     reads = []
     for name in ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__"):
+        original = getattr(torch.Tensor, name)
 
-        def counted(tensor, *args, original=getattr(torch.Tensor, name), name=name):
+        def counted(tensor, *args, original=original, name=name):
             reads.append((threading.current_thread().name, name))
             return original(tensor, *args)
 

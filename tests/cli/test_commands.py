@@ -14,7 +14,20 @@ from torch import nn
 
 import pulsegrad as pug
 from pulsegrad.diagnostics import BatchInspector, write_json_report
-from tests.helpers import BIN, ROOT, cli, cli_json, environment, execute, mlp, recorded, script, stored_runs, torchrun, train
+from tests.helpers import (
+    BIN,
+    ROOT,
+    cli,
+    cli_json,
+    environment,
+    execute,
+    mlp,
+    recorded,
+    script,
+    stored_runs,
+    torchrun,
+    train,
+)
 
 NASTY = "=1+1 [red]<b>ü\x1b[2J"
 
@@ -28,12 +41,25 @@ def test_all_json_is_strict_and_fits_its_schema(tmp_path):
     with pytest.raises(ValueError, match="end"), pug.init(name="b"):
         train(20, nan_at=15, each=lambda step: step == 20 and int("end"))
     for name, *arguments in (
-        *(("ls",), ("summary",), ("summary", "a"), ("findings",), ("show", "0"), ("diff", "a", "b"), ("replay",)),
+        *(
+            ("ls",),
+            ("summary",),
+            ("summary", "a"),
+            ("findings",),
+            ("show", "0"),
+            ("diff", "a", "b"),
+            ("replay",),
+        ),
         *(("plugins",), ("recommend", "nan"), ("explain", "non_finite"), ("integration", "aum")),
     ):
         valid(name, cli_json(name, *arguments))
     valid("explain-all", cli_json("explain"))
-    valid("diagnostics-report", json.loads(write_json_report(BatchInspector().inspect([]), tmp_path / "r.json").read_text()))
+    valid(
+        "diagnostics-report",
+        json.loads(
+            write_json_report(BatchInspector().inspect([]), tmp_path / "r.json").read_text()
+        ),
+    )
     rows = [json.loads(line) for line in cli("export").stdout.splitlines()]
     for row in rows[::25]:
         valid("export-row", row)
@@ -46,7 +72,12 @@ def test_a_run_is_found_by_name_then_id_then_prefix():
     assert "pug.init()" in cli("summary", code=1).output
     first = recorded(2, name="baseline").run.id
     second = recorded(2, name=first).run.id
-    for wanted, found in (([], second), ([first], second), ([first[:7]], first), (["baseline"], first)):
+    for wanted, found in (
+        ([], second),
+        ([first], second),
+        ([first[:7]], first),
+        (["baseline"], first),
+    ):
         assert cli_json("summary", *wanted)["run"]["id"] == found
     assert "Did you mean 'baseline'" in cli("summary", "baselime", code=1).output
 
@@ -54,23 +85,41 @@ def test_a_run_is_found_by_name_then_id_then_prefix():
 def test_the_summary_fits_one_screen_however_much_is_wrong():
     class Everything(pug.Detector):
         def observe(self, window):
-            return [pug.Finding(f"kind_{n}", "warning", 1, "word " * 200, module="m" * 300, advice="word " * 200) for n in range(30)]
+            return [
+                pug.Finding(
+                    f"kind_{n}", "warning", 1, "word " * 200, module="m" * 300, advice="word " * 200
+                )
+                for n in range(30)
+            ]
 
     recorded(20, nan_at=15, detectors=[Everything], name="n" * 200)
     lines = cli("summary", env={"COLUMNS": "80"}).output.splitlines()
     assert len(lines) <= 40
     assert max(map(len, lines)) <= 80
     assert lines[0].startswith("CRITICAL: non_finite since step 15")
-    assert all(any(line.startswith(label) for line in lines) for label in ("Status", "Loss", "NaN/Inf", "Top grads", "Dead units", "Throughput"))
+    assert all(
+        any(line.startswith(label) for line in lines)
+        for label in ("Status", "Loss", "NaN/Inf", "Top grads", "Dead units", "Throughput")
+    )
 
 
 def test_names_stay_text_in_any_terminal_and_in_csv():
     recorded(5, name=NASTY, model=nn.Sequential(OrderedDict({NASTY: nn.Linear(8, 3)})))
     for command in ("summary", "ls"):
-        shown = execute(BIN / "pug", command, PYTHONIOENCODING="ascii", NO_COLOR="1", FORCE_COLOR="1", COLUMNS="100").stdout
+        shown = execute(
+            BIN / "pug",
+            command,
+            PYTHONIOENCODING="ascii",
+            NO_COLOR="1",
+            FORCE_COLOR="1",
+            COLUMNS="100",
+        ).stdout
         assert "[red]<b>" in shown
         assert "\x1b" not in shown
-    assert {row["module"] for row in csv.DictReader(io.StringIO(cli("export", "--format", "csv").stdout))} == {"", f"'{NASTY}", "(root)"}
+    assert {
+        row["module"]
+        for row in csv.DictReader(io.StringIO(cli("export", "--format", "csv").stdout))
+    } == {"", f"'{NASTY}", "(root)"}
 
 
 def test_a_closed_pipe_is_no_error():
@@ -82,7 +131,12 @@ def test_follow_shows_a_live_run_until_it_ends():
     with pug.init() as session:
         train(5)
         session.flush()
-        follower = subprocess.Popen([BIN / "pug", "summary", "--follow"], stdout=subprocess.PIPE, text=True, env=environment())
+        follower = subprocess.Popen(
+            [BIN / "pug", "summary", "--follow"],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=environment(),
+        )
         assert follower.stdout.readline().startswith("HEALTHY")
     assert "completed, 5 steps" in follower.communicate(timeout=60)[0]
 
@@ -99,7 +153,9 @@ def test_show_and_diff():
         torch.manual_seed(0)
         model, steps = mlp(), []
         if name == "apart":
-            model[2].bias.register_hook(lambda grad, steps=steps: grad * (2 if len(steps) >= 7 else 1))
+            model[2].bias.register_hook(
+                lambda grad, steps=steps: grad * (2 if len(steps) >= 7 else 1)
+            )
         with pug.init(name=name):
             train(20, model, each=steps.append)
     assert "agree over 20" in cli("diff", "same", "also").output
@@ -122,7 +178,9 @@ def test_rm_asks_first_and_spares_a_live_run():
 
 def test_run_keeps_arguments_and_the_exit_code():
     Path("sibling.py").write_text("STEPS = 4")
-    name = script("import sibling; train(sibling.STEPS); print(__name__, sys.argv); sys.exit(7)", "fit.py")
+    name = script(
+        "import sibling; train(sibling.STEPS); print(__name__, sys.argv); sys.exit(7)", "fit.py"
+    )
     done = execute(BIN / "pug", "run", name, "--name", "theirs", "--help", code=7)
     assert done.stdout == "__main__ ['fit.py', '--name', 'theirs', '--help']\n"
     run = pug.load().run
@@ -130,5 +188,14 @@ def test_run_keeps_arguments_and_the_exit_code():
 
 
 def test_run_under_torchrun():
-    torchrun(2, "-m", "pulsegrad", "run", script("torch.distributed.init_process_group('gloo'); train(4, nn.parallel.DistributedDataParallel(mlp()))"))
+    torchrun(
+        2,
+        "-m",
+        "pulsegrad",
+        "run",
+        script(
+            "torch.distributed.init_process_group('gloo'); train(4, "
+            "nn.parallel.DistributedDataParallel(mlp()))"
+        ),
+    )
     assert [(run.run.steps, run.run.world_size) for run in stored_runs()] == [(4, 2)]

@@ -20,11 +20,19 @@ def ranked(*arguments):
 
 
 def test_recommend_from_words_from_a_run_and_from_a_plugin():
-    assert set(ranked("loss became NaN and gradients explode")[:3]) >= {"non_finite", "grad_explosion"}
+    assert set(ranked("loss became NaN and gradients explode")[:3]) >= {
+        "non_finite",
+        "grad_explosion",
+    }
     assert ranked("my MoE router collapses")[0] == "expert_collapse"
     assert ranked("xyzzy") == []
     recorded(5, nan_at=4, name="broken")
-    assert ranked()[:2] == ranked("broken")[:2] == ranked("--run", "broken")[:2] == ["non_finite", "BatchInspector"]
+    assert (
+        ranked()[:2]
+        == ranked("broken")[:2]
+        == ranked("--run", "broken")[:2]
+        == ["non_finite", "BatchInspector"]
+    )
 
 
 def test_explain():
@@ -40,11 +48,21 @@ def given(framework):
 
     x, y = torch.randint(1, 20, (64, 4)), torch.arange(64) % 10
     if framework == "huggingface":
-        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+        sizes = {
+            "hidden_size": 8,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+            "intermediate_size": 8,
+        }
         model = BertForSequenceClassification(BertConfig(vocab_size=20, num_labels=10, **sizes))
         rows = [{"ids": n, "input_ids": x[n], "labels": y[n]} for n in range(64)]
         args = trainer_arguments(max_steps=4, per_device_train_batch_size=16)
-        return {"model": model, "args": args, "dataset": rows, "trainer": Trainer(model, args, train_dataset=rows)}
+        return {
+            "model": model,
+            "args": args,
+            "dataset": rows,
+            "trainer": Trainer(model, args, train_dataset=rows),
+        }
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -55,13 +73,23 @@ def given(framework):
             return self.net(x)
 
         def training_step(self, batch):
-            return {"loss": nn.functional.cross_entropy(logits := self(batch[1]), batch[2]), "logits": logits}
+            return {
+                "loss": nn.functional.cross_entropy(logits := self(batch[1]), batch[2]),
+                "logits": logits,
+            }
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
 
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.arange(64), x.float(), y), 16)
-    return {"model": (model := Module()), "optimizer": model.configure_optimizers(), "loader": loader, "loss_fn": nn.functional.cross_entropy}
+    loader = torch.utils.data.DataLoader(
+        torch.utils.data.TensorDataset(torch.arange(64), x.float(), y), 16
+    )
+    return {
+        "model": (model := Module()),
+        "optimizer": model.configure_optimizers(),
+        "loader": loader,
+        "loss_fn": nn.functional.cross_entropy,
+    }
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -89,7 +117,9 @@ def test_the_mcp_server_serves_real_runs_without_torch(tmp_path, store_dir):
     recorded(3000, nan_at=2990, name="long")
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     before = {path: path.read_bytes() for path in store_dir.rglob("*") if path.is_file()}
-    server = StdioServerParameters(command=str(BIN / "pulsegrad-mcp"), env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    server = StdioServerParameters(
+        command=str(BIN / "pulsegrad-mcp"), env=os.environ | {"PYTHONPATH": str(tmp_path)}
+    )
 
     async def talk():
         with open("errors.txt", "w") as errors:
@@ -101,13 +131,21 @@ def test_the_mcp_server_serves_real_runs_without_torch(tmp_path, store_dir):
                     assert len(text) < 30_000
                     return json.loads(text) if text.startswith("{") else text
 
-                assert all(tool.annotations.read_only_hint for tool in (await client.list_tools()).tools)
+                assert all(
+                    tool.annotations.read_only_hint for tool in (await client.list_tools()).tools
+                )
                 assert (await ask("list_runs"))["runs"][0]["name"] == "long"
                 assert (await ask("get_summary"))["health"] == "critical"
                 assert (await ask("get_findings", run="long"))["findings"][0]["step"] == 2990
                 series = await ask("get_series", max_points=10**6)
-                assert (series["total_points"], len(series["values"]), series["values"][-1]) == (3000, 500, "NaN")
-                assert (await ask("recommend", symptom="training hangs"))["recommendations"][0]["name"] == "stall"
+                assert (series["total_points"], len(series["values"]), series["values"][-1]) == (
+                    3000,
+                    500,
+                    "NaN",
+                )
+                assert (await ask("recommend", symptom="training hangs"))["recommendations"][0][
+                    "name"
+                ] == "stall"
                 assert "remedy" in await ask("explain", name="stall")
                 assert "AUMTracker" in (await ask("integration", name="aum"))["code"]
                 assert "No run" in await ask("get_summary", run="../other")

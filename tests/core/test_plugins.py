@@ -90,7 +90,16 @@ def _spin(window):
 
 @pytest.mark.parametrize(
     "observe",
-    [lambda window: 1 / 0, lambda window: ["text"], lambda window: 7, lambda window: sys.exit(), _alter, _flood, _spin, lambda window: time.sleep(5)],
+    [
+        lambda window: 1 / 0,
+        lambda window: ["text"],
+        lambda window: 7,
+        lambda window: sys.exit(),
+        _alter,
+        _flood,
+        _spin,
+        lambda window: time.sleep(5),
+    ],
 )
 def test_a_bad_detector_is_switched_off_alone(observe, capfd, monkeypatch):
     monkeypatch.setattr(runner, "PATIENCE", 1.5)
@@ -121,6 +130,7 @@ def test_a_bad_sink_costs_the_others_nothing(bad, monkeypatch):
     good = testing.MemorySink()
     run = recorded(20, nan_at=15, sinks=[bad(), good], strict=False)
     Hangs.release.set()
+    Hangs.release.clear()
     assert (len(good.window()), good.findings[0].kind) == (20, "non_finite")
     assert f"sink {bad.name}" in run.run.notes[0].text
 
@@ -132,7 +142,10 @@ def test_a_stuck_lane_stays_bounded_and_keeps_findings():
             super().pulsegrad_run_started(run)
 
     go, sink, run = threading.Event(), Stuck(), pug.Run(id="a", name="a")
-    queue, window = lane.Lane("stuck", sink, lambda *_: None), testing.make_window(loss=[1.0] * 5000)
+    queue, window = (
+        lane.Lane("stuck", sink, lambda *_: None),
+        testing.make_window(loss=[1.0] * 5000),
+    )
     queue.send("pulsegrad_run_started", run, None)
     queue.send_finding(run, pug.Finding("kept", "warning", 1, "x"), pug.Change.OPENED, None)
     lost = sum(queue.send_stats(run, window, None) for _ in range(500))
@@ -170,9 +183,15 @@ def test_a_probe_takes_typed_settings_and_its_numbers_reach_store_and_detectors(
     assert [(f.kind, f.step, f.advice) for f in run.findings] == [("too_large", 1, "Shrink it.")]
 
 
-@pytest.mark.parametrize("answer", [lambda site: 1 / 0, lambda site: {"x": site.module.weight}, lambda site: {"loss": 1}])
+@pytest.mark.parametrize(
+    "answer", [lambda site: 1 / 0, lambda site: {"x": site.module.weight}, lambda site: {"loss": 1}]
+)
 def test_a_bad_probe_is_switched_off_alone(answer):
-    run = recorded(5, probes=[type("Bad", (Largest,), {"weights": staticmethod(answer)}), Largest], strict=False)
+    run = recorded(
+        5,
+        probes=[type("Bad", (Largest,), {"weights": staticmethod(answer)}), Largest],
+        strict=False,
+    )
     assert [note.subject for note in run.run.notes] == ["probe bad"]
     assert len(run.series("largest", "0")) > 1
 
@@ -193,7 +212,9 @@ def test_a_generated_plugin_installs_passes_its_tests_and_reports_to_a_tracker(t
 def test_replay_changes_the_store_only_when_asked():
     recorded(20, nan_at=15, detectors="-non_finite")
     replayed = cli_json("replay")
-    assert ("non_finite", 15) in [(finding["kind"], finding["step"]) for finding in replayed["findings"]]
+    assert ("non_finite", 15) in [
+        (finding["kind"], finding["step"]) for finding in replayed["findings"]
+    ]
     assert replayed["missing"]["overfitting"] == ["val_loss"]
     assert "non_finite" not in warnings_of(pug.load())
     cli("replay", "--save")

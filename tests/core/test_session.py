@@ -11,16 +11,36 @@ from torch import nn
 
 import pulsegrad as pug
 from pulsegrad.testing import MemorySink
-from tests.helpers import BIN, cli, eventually, execute, loss_of, mlp, python, stored_runs, train, warnings_of
+from tests.helpers import (
+    BIN,
+    cli,
+    eventually,
+    execute,
+    loss_of,
+    mlp,
+    python,
+    stored_runs,
+    train,
+    warnings_of,
+)
 
 
 def torch_state():
     from torch.nn.modules import module
     from torch.optim import optimizer
 
-    hooks = optimizer._global_optimizer_pre_hooks, module._global_forward_hooks, module._global_forward_pre_hooks
+    hooks = (
+        optimizer._global_optimizer_pre_hooks,
+        module._global_forward_hooks,
+        module._global_forward_pre_hooks,
+    )
     threads = sorted(thread.name for thread in threading.enumerate() if "pulsegrad" in thread.name)
-    return torch.autograd.backward, torch.amp.GradScaler.step, [len(table) for table in hooks], threads
+    return (
+        torch.autograd.backward,
+        torch.amp.GradScaler.step,
+        [len(table) for table in hooks],
+        threads,
+    )
 
 
 def test_importing_costs_neither_torch_nor_numpy():
@@ -37,7 +57,12 @@ def test_disabled_does_nothing_and_every_call_works(monkeypatch, store_dir):
         assert pug.watch(model, torch.optim.Adam(model.parameters())) is session
         train(3, model)
         pug.log({"val_loss": 1})
-        assert (session.findings, session.run, session.flush(), torch_state()) == ([], None, True, before)
+        assert (session.findings, session.run, session.flush(), torch_state()) == (
+            [],
+            None,
+            True,
+            before,
+        )
     assert not store_dir.exists()
 
 
@@ -47,7 +72,9 @@ def test_init_again_stacks_nothing_and_closing_leaves_nothing():
         session = pug.init()
         train(steps)
     session.close()
-    assert [(run.run.steps, run.run.status) for run in stored_runs()] == [(n, "completed") for n in (3, 4, 5)]
+    assert [(run.run.steps, run.run.status) for run in stored_runs()] == [
+        (n, "completed") for n in (3, 4, 5)
+    ]
     assert torch_state() == before
 
 
@@ -67,10 +94,15 @@ def test_watch_gives_each_model_a_run_and_closing_one_leaves_the_other():
             train(3, model, optimizer=optimizer)
         first.close()
     second.close()
-    assert [(r.run.name, r.run.steps, r.run.tags) for r in stored_runs()] == [("g", 3, ("a",)), ("d", 6, ("a",))]
+    assert [(r.run.name, r.run.steps, r.run.tags) for r in stored_runs()] == [
+        ("g", 3, ("a",)),
+        ("d", 6, ("a",)),
+    ]
 
 
-@pytest.mark.parametrize(("arguments", "word"), [(("model",), "nn.Module"), ((nn.ReLU(), "adam"), "optimizers")])
+@pytest.mark.parametrize(
+    ("arguments", "word"), [(("model",), "nn.Module"), ((nn.ReLU(), "adam"), "optimizers")]
+)
 def test_watch_names_a_wrong_argument(arguments, word):
     with pytest.raises(pug.SettingsError, match=word):
         pug.watch(*arguments)
@@ -79,7 +111,11 @@ def test_watch_names_a_wrong_argument(arguments, word):
 def test_an_unclear_model_is_said_loudly(capfd):
     encoder, head = nn.Linear(8, 8), mlp()
     with pug.init():
-        train(3, lambda x: head(encoder(x)), optimizer=torch.optim.Adam([*encoder.parameters(), *head.parameters()]))
+        train(
+            3,
+            lambda x: head(encoder(x)),
+            optimizer=torch.optim.Adam([*encoder.parameters(), *head.parameters()]),
+        )
     assert "pug.watch(model, optimizer)" in capfd.readouterr().err
     assert stored_runs()[0].table("grad_norm").modules == ("Linear", "Sequential.0", "Sequential.2")
 
@@ -105,17 +141,27 @@ def test_a_resumed_run_carries_on_its_numbering():
     with pug.init(step=7):
         train(3, model)
     whole, dropped = stored_runs()
-    assert whole.series("loss").steps.tolist() == dropped.series("loss").steps.tolist() == [8, 9, 10]
+    assert (
+        whole.series("loss").steps.tolist() == dropped.series("loss").steps.tolist() == [8, 9, 10]
+    )
     assert (warnings_of(whole), warnings_of(dropped)) == ([], ["optimizer_reset"])
 
 
 def test_log_takes_what_people_give_it_and_never_raises(capfd):
     with pug.init():
-        train(2, each=lambda step: pug.log({"val_loss": torch.tensor(step / 2), "loss": 9, "acc": {"top1": 1}}))
+        train(
+            2,
+            each=lambda step: pug.log(
+                {"val_loss": torch.tensor(step / 2), "loss": 9, "acc": {"top1": 1}}
+            ),
+        )
         pug.log({"words": "many", "vector": torch.ones(3), "none": None})
         pug.log(3)
     run = pug.load()
-    assert (run.series("val_loss").steps.tolist(), run.series("val_loss").values.tolist()) == ([1, 2], [0.5, 1])
+    assert (run.series("val_loss").steps.tolist(), run.series("val_loss").values.tolist()) == (
+        [1, 2],
+        [0.5, 1],
+    )
     assert {"logged_loss", "acc/top1"} <= set(run.run_stats())
     assert 9 not in run.series("loss").values
     assert "'words'" in capfd.readouterr().err

@@ -18,12 +18,21 @@ def test_an_argument_beats_a_variable_which_beats_the_file(monkeypatch):
     monkeypatch.setenv("PULSEGRAD_SAMPLE_EVERY", "7")
     monkeypatch.setenv("PULSEGRAD_SINKS", "wandb")
     settings = load_settings(sinks=["mlflow"])
-    assert (settings.name, settings.sample_every, settings.sinks.only) == ("from file", 7, ("mlflow",))
+    assert (settings.name, settings.sample_every, settings.sinks.only) == (
+        "from file",
+        7,
+        ("mlflow",),
+    )
 
 
 @pytest.mark.parametrize(
     "content",
-    [codecs.BOM_UTF8 + FILE.encode(), FILE.replace("\n", "\r\n").encode(), FILE.encode("utf-16"), FILE.strip().encode()],
+    [
+        codecs.BOM_UTF8 + FILE.encode(),
+        FILE.replace("\n", "\r\n").encode(),
+        FILE.encode("utf-16"),
+        FILE.strip().encode(),
+    ],
 )
 def test_the_file_is_read_however_it_was_saved(content):
     Path("pulsegrad.toml").write_bytes(content)
@@ -38,13 +47,19 @@ def test_pyproject_is_found_from_a_subfolder_and_its_dir_is_relative_to_it(tmp_p
     assert load_settings().dir == tmp_path / "kept"
 
 
-@pytest.mark.parametrize("text", ["wandb,mlflow", " WandB, MLflow ", "wandb mlflow", '["wandb", "mlflow"]', "'wandb;mlflow'"])
+@pytest.mark.parametrize(
+    "text",
+    ["wandb,mlflow", " WandB, MLflow ", "wandb mlflow", '["wandb", "mlflow"]', "'wandb;mlflow'"],
+)
 def test_lists_in_variables(text, monkeypatch):
     monkeypatch.setenv("PULSEGRAD_SINKS", text)
     assert load_settings().sinks.only == ("wandb", "mlflow")
 
 
-@pytest.mark.parametrize(("text", "off"), [("1", True), ("True", True), ("yes", True), ("0", False), ("false", False), ("", False)])
+@pytest.mark.parametrize(
+    ("text", "off"),
+    [("1", True), ("True", True), ("yes", True), ("0", False), ("false", False), ("", False)],
+)
 def test_switches_in_variables(text, off, monkeypatch):
     monkeypatch.setenv("PULSEGRAD_DISABLED", text)
     assert load_settings().disabled is off
@@ -88,7 +103,15 @@ def test_a_missing_package_names_the_fix(monkeypatch):
 
 @pytest.mark.parametrize(
     ("choice", "found"),
-    [(None, True), ({"dead_module": False}, False), ("-dead_module", False), (["non_finite"], False), ({"dead_module": {"steps": 99}}, False), ({"dead_module": {"mute": "0*"}}, False), ({"dead_module": {"mute": ["2"]}}, True)],
+    [
+        (None, True),
+        ({"dead_module": False}, False),
+        ("-dead_module", False),
+        (["non_finite"], False),
+        ({"dead_module": {"steps": 99}}, False),
+        ({"dead_module": {"mute": "0*"}}, False),
+        ({"dead_module": {"mute": ["2"]}}, True),
+    ],
 )
 def test_detectors_are_switched_off_tuned_and_muted(choice, found):
     model = mlp()

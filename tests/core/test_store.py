@@ -21,7 +21,17 @@ import pulsegrad as pug
 from pulsegrad.store import StoredRun, liveness, paths, schema
 from pulsegrad.store.writer import RunWriter
 from pulsegrad.testing import make_window
-from tests.helpers import ROOT, cli, cli_json, environment, eventually, python, recorded, stored_runs, train
+from tests.helpers import (
+    ROOT,
+    cli,
+    cli_json,
+    environment,
+    eventually,
+    python,
+    recorded,
+    stored_runs,
+    train,
+)
 
 names = st.text(st.characters(exclude_categories=["Cs"]), min_size=1, max_size=12)
 values = st.lists(st.none() | st.floats(), min_size=5, max_size=5)
@@ -34,25 +44,43 @@ def test_any_name_and_number_comes_back_as_it_went_in(name, loss, columns):
     finding = pug.Finding(name, "info", 1, name, module=name, evidence={name: math.inf}, id=name)
     with tempfile.TemporaryDirectory() as folder:
         with closing(RunWriter(Path(folder))) as writer:
-            writer.write(pug.Run(id="a", name=name, status=pug.Status.COMPLETED, model=window.model), [window], [finding])
+            writer.write(
+                pug.Run(id="a", name=name, status=pug.Status.COMPLETED, model=window.model),
+                [window],
+                [finding],
+            )
         stored = StoredRun(Path(folder))
-        assert (stored.run.name, stored.run.model, stored.findings) == (name, window.model, [finding])
+        assert (stored.run.name, stored.run.model, stored.findings) == (
+            name,
+            window.model,
+            [finding],
+        )
         np.testing.assert_array_equal(stored.series("loss").values, window.series("loss").values)
         for module in columns:
-            np.testing.assert_array_equal(stored.series(name, module).values, window.table(name).column(module).values)
+            np.testing.assert_array_equal(
+                stored.series(name, module).values, window.table(name).column(module).values
+            )
 
 
 def test_a_run_stored_in_format_1_opens_whole(store_dir):
     shutil.copytree(ROOT / "tests/core/format-1", store_dir / "runs/20261225-000000-000-f0000001")
     run = pug.load("format-1")
-    assert (run.run.steps, len(run.series("loss")), run.table("grad_norm").modules) == (12, 12, ("0", "2"))
+    assert (run.run.steps, len(run.series("loss")), run.table("grad_norm").modules) == (
+        12,
+        12,
+        ("0", "2"),
+    )
     assert [(finding.kind, finding.step) for finding in run.findings] == [("non_finite", 10)]
 
 
 def test_an_older_format_is_migrated_and_a_newer_one_is_refused(monkeypatch):
     run = recorded(5)
     with monkeypatch.context() as later:
-        later.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, ("UPDATE run SET value = '\"new\"' WHERE key = 'name'",)))
+        later.setattr(
+            schema,
+            "MIGRATIONS",
+            (*schema.MIGRATIONS, ("UPDATE run SET value = '\"new\"' WHERE key = 'name'",)),
+        )
         assert (pug.load().run.name, len(pug.load().series("loss"))) == ("new", 5)
         RunWriter(run.run.dir).close()
     with pytest.raises(LookupError, match="upgrade PulseGrad"):
@@ -69,7 +97,9 @@ def test_pandas_takes_a_run_directly():
 def test_rows_can_be_queried_and_modules_are_kept_around_a_finding():
     run = recorded(400, nan_at=350, sample_every=1000)
     with closing(sqlite3.connect(run.run.dir / "run.sqlite")) as db:
-        steps = {step for (step,) in db.execute("SELECT step FROM module_stats WHERE stat = 'grad_norm'")}
+        steps = {
+            step for (step,) in db.execute("SELECT step FROM module_stats WHERE stat = 'grad_norm'")
+        }
     assert set(range(340, 361)) <= steps
     assert len(steps) < 100
 
@@ -78,7 +108,10 @@ def test_one_damaged_run_does_not_break_the_list():
     good, bad = recorded(3), recorded(3)
     (bad.run.dir / "run.sqlite").write_bytes(b"not a database" * 100)
     listing = cli_json("ls")
-    assert ([run["id"] for run in listing["runs"]], [run["id"] for run in listing["damaged"]]) == ([good.run.id], [bad.run.id])
+    assert ([run["id"] for run in listing["runs"]], [run["id"] for run in listing["damaged"]]) == (
+        [good.run.id],
+        [bad.run.id],
+    )
     assert bad.run.id in cli("summary", bad.run.id, code=1).output
 
 
@@ -121,7 +154,9 @@ def test_a_store_that_cannot_be_written_costs_only_itself(capfd):
 
 
 def test_a_network_file_system_gets_no_shared_memory(tmp_path, monkeypatch):
-    (mounts := tmp_path / "mounts").write_text(f"/dev/a / ext4 rw 0 0\nserver:/x {tmp_path}/nfs nfs4 rw 0 0\n")
+    (mounts := tmp_path / "mounts").write_text(
+        f"/dev/a / ext4 rw 0 0\nserver:/x {tmp_path}/nfs nfs4 rw 0 0\n"
+    )
     assert paths.on_local_disk(tmp_path, mounts)
     assert not paths.on_local_disk(tmp_path / "nfs/runs", mounts)
     monkeypatch.setattr(paths, "on_local_disk", lambda path: False)
@@ -146,7 +181,10 @@ sink.pulsegrad_run_finished(run)
 
 
 def test_sixteen_runs_write_at_once_while_being_read(store_dir):
-    writers = [subprocess.Popen([sys.executable, "-c", WRITER, f"{n:08}", store_dir], env=environment()) for n in range(16)]
+    writers = [
+        subprocess.Popen([sys.executable, "-c", WRITER, f"{n:08}", store_dir], env=environment())
+        for n in range(16)
+    ]
     while any(writer.poll() is None for writer in writers):
         assert cli_json("ls")["damaged"] == []
         time.sleep(0.1)

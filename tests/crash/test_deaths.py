@@ -21,14 +21,18 @@ DEATHS = {
 
 def die(state, death, **settings):
     number, status = DEATHS[death]
-    code = victim.run(victim.doomed, state, death, send=number if death in ("term", "kill") else None, **settings)
+    code = victim.run(
+        victim.doomed, state, death, send=number if death in ("term", "kill") else None, **settings
+    )
     run = pug.load()
     assert (run.run.status, len(run.series("loss")) >= 10) == (status, True)
     return code, run.run.artifacts
 
 
 def operations(artifacts):
-    return {event["name"] for event in json.loads(Path(artifacts["trace"]).read_text())["traceEvents"]}
+    return {
+        event["name"] for event in json.loads(Path(artifacts["trace"]).read_text())["traceEvents"]
+    }
 
 
 @pytest.mark.parametrize("state", ["training", "blocked", "gil"])
@@ -90,7 +94,9 @@ def test_running_out_of_memory_before_the_first_step_leaves_a_run():
 
 def test_a_kill_before_the_first_step_leaves_a_run():
     victim.run(victim.before_the_first_step, send=signal.SIGTERM)
-    assert [(r.run.name, r.run.status, r.run.steps) for r in stored_runs()] == [("early", "terminated", 0)]
+    assert [(r.run.name, r.run.status, r.run.steps) for r in stored_runs()] == [
+        ("early", "terminated", 0)
+    ]
 
 
 @pytest.mark.parametrize("profile", [False, True])

@@ -16,7 +16,9 @@ def stalls(pause, **settings):
     sink = MemorySink()
     with pug.init(sinks=[sink], stall_seconds=1.5, **settings):
         train(12, each=lambda step: pause(sink) if step == 8 else time.sleep(0.05))
-    return [(finding.severity, change) for _, finding, change in sink.changes if finding.kind == "stall"]
+    return [
+        (finding.severity, change) for _, finding, change in sink.changes if finding.kind == "stall"
+    ]
 
 
 def test_a_hang_reaches_the_sinks_with_stacks_and_resolves():
@@ -58,4 +60,7 @@ def test_an_idle_notebook_is_no_stall():
 def test_a_critical_finding_saves_a_trace():
     python("pug.init(profile=True); train(10, nan_at=8)")
     run = pug.load().run
-    assert (run.status, "aten::addmm" in Path(run.artifacts["trace"]).read_text()) == ("completed", True)
+    assert (run.status, "aten::addmm" in Path(run.artifacts["trace"]).read_text()) == (
+        "completed",
+        True,
+    )

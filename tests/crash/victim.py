@@ -16,7 +16,15 @@ import pulsegrad as pug
 from tests.helpers import loss_of, mlp, train
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "pulsegrad.session.runtime", "pulsegrad.detectors", "pulsegrad.sinks", __name__])
+_CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "pulsegrad.session.runtime",
+        "pulsegrad.detectors",
+        "pulsegrad.sinks",
+        __name__,
+    ]
+)
 LIBC = ctypes.CDLL(None)
 
 
@@ -32,7 +40,9 @@ def _abort_soon():
 def _segfault_soon():
     """A native thread that waits, and then writes to address zero."""
     source = b"int usleep(int); void fail(void) { usleep(300000); *(volatile int *)0 = 0; }"
-    subprocess.run(["cc", "-x", "c", "-shared", "-fPIC", "-o", "segv.so", "-"], input=source, check=True)
+    subprocess.run(
+        ["cc", "-x", "c", "-shared", "-fPIC", "-o", "segv.so", "-"], input=source, check=True
+    )
     LIBC.pthread_create(ctypes.byref(ctypes.c_ulong()), None, ctypes.CDLL("./segv.so").fail, None)
 
 
@@ -70,7 +80,9 @@ def _child(environment, folder, target, args, kwargs):
 def run(target, *args, send=None, delay=0.3, **kwargs):
     """``target`` gets a pipe to say that it is ready for the signal ``send``. Returns the exit code."""
     ours, theirs = _CONTEXT.Pipe()
-    child = _CONTEXT.Process(target=_child, args=(dict(os.environ), os.getcwd(), target, (theirs, *args), kwargs))
+    child = _CONTEXT.Process(
+        target=_child, args=(dict(os.environ), os.getcwd(), target, (theirs, *args), kwargs)
+    )
     child.start()
     try:
         if send:
@@ -85,14 +97,21 @@ def run(target, *args, send=None, delay=0.3, **kwargs):
 
 def with_own_sigterm_handler(ready, when, leaves, **settings):
     def install():
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0) if leaves else open("handled", "w").close())
+        signal.signal(
+            signal.SIGTERM, lambda *_: sys.exit(0) if leaves else open("handled", "w").close()
+        )
 
     if when == "before":
         install()
     with pug.init(**settings):
         if when == "after":
             install()
-        train(40, each=lambda step: step == 10 and (os.kill(os.getpid(), signal.SIGTERM), time.sleep(0.5)))
+        train(
+            40,
+            each=lambda step: (
+                step == 10 and (os.kill(os.getpid(), signal.SIGTERM), time.sleep(0.5))
+            ),
+        )
 
 
 def with_own_faulthandler(ready, when):
@@ -153,7 +172,10 @@ def inside_annotations(ready, compiled):
         optimizer.zero_grad()
 
     step = torch.compile(step, backend="eager") if compiled else step
-    with pug.init(profile={"active": 2, "warmup": int(not compiled)}), torch.profiler.record_function("epoch"):
+    with (
+        pug.init(profile={"active": 2, "warmup": int(not compiled)}),
+        torch.profiler.record_function("epoch"),
+    ):
         for _ in range(60):
             step()
         raise ValueError("the end")

@@ -6,10 +6,31 @@ from benchmarks.detection.trial import CASES, trial
 from pulsegrad import testing
 from pulsegrad.detectors import pulsegrad_detectors
 
-SLOW = {"attention_scores_overflow_fp16", "output_near_the_fp16_limit", "forward_bypasses_ddp", "data_loading_slows"}
-FAULTS = [c.name for c in CASES.values() if c.kind and c.scored and c.family != "LoRA" and c.name not in SLOW]
-HEALTHY = """batch_of_four last_batch_of_one layer_drop balanced_experts regression_raw_targets gan frozen_batch_norm
-    zero_initialised_output group_relative_zero_loss thawing_the_backbone head_at_a_higher_rate step_schedule""".split()
+SLOW = {
+    "attention_scores_overflow_fp16",
+    "output_near_the_fp16_limit",
+    "forward_bypasses_ddp",
+    "data_loading_slows",
+}
+FAULTS = [
+    c.name
+    for c in CASES.values()
+    if c.kind and c.scored and c.family != "LoRA" and c.name not in SLOW
+]
+HEALTHY = [
+    "batch_of_four",
+    "last_batch_of_one",
+    "layer_drop",
+    "balanced_experts",
+    "regression_raw_targets",
+    "gan",
+    "frozen_batch_norm",
+    "zero_initialised_output",
+    "group_relative_zero_loss",
+    "thawing_the_backbone",
+    "head_at_a_higher_rate",
+    "step_schedule",
+]
 
 
 @pytest.mark.parametrize("detector", pulsegrad_detectors(), ids=lambda cls: cls.name)
@@ -30,5 +51,7 @@ def test_a_slowdown_is_only_info():
     (slower,) = [cls for cls in pulsegrad_detectors() if cls.name == "throughput_drop"]
     pauses = testing.make_window(step_time=[0.1] * 99 + [30] + [0.1] * 100)
     assert testing.run_detector(slower, pauses) == []
-    (finding,) = testing.run_detector(slower, testing.make_window(step_time=[0.1] * 100 + [0.5] * 100))
+    (finding,) = testing.run_detector(
+        slower, testing.make_window(step_time=[0.1] * 100 + [0.5] * 100)
+    )
     assert (finding.severity, finding.step) == ("info", 101)

@@ -6,7 +6,14 @@ from hypothesis import strategies as st
 from pulsegrad import Finding, Kind
 from pulsegrad.pipeline.ledger import Ledger
 
-KINDS = {kind.name: kind for kind in (Kind("a", "", explains=("b",)), Kind("b", "", explains=("a", "c")), Kind("nan", "", explains=("*",)))}
+KINDS = {
+    kind.name: kind
+    for kind in (
+        Kind("a", "", explains=("b",)),
+        Kind("b", "", explains=("a", "c")),
+        Kind("nan", "", explains=("*",)),
+    )
+}
 
 
 def after(*findings):
@@ -16,18 +23,37 @@ def after(*findings):
 
 
 def test_repeats_become_one_finding_with_all_their_modules():
-    (merged,) = after(*(Finding("a", "warning", 5 + n, "", module=f"m{n}") for n in range(96))).values()
+    (merged,) = after(
+        *(Finding("a", "warning", 5 + n, "", module=f"m{n}") for n in range(96))
+    ).values()
     assert (merged.step, merged.last_step, merged.module, len(merged.modules)) == (5, 100, "m0", 96)
 
 
 def test_symptoms_fold_under_the_root_cause_but_what_came_before_a_nan_does_not():
-    found = after(*(Finding(kind, "warning", step, "") for kind, step in (("a", 1), ("b", 2), ("c", 3), ("nan", 50), ("d", 51))))
-    assert {kind: f.caused_by for kind, f in found.items()} == {"a": None, "b": "a", "c": "a", "nan": None, "d": "nan"}
+    found = after(
+        *(
+            Finding(kind, "warning", step, "")
+            for kind, step in (("a", 1), ("b", 2), ("c", 3), ("nan", 50), ("d", 51))
+        )
+    )
+    assert {kind: f.caused_by for kind, f in found.items()} == {
+        "a": None,
+        "b": "a",
+        "c": "a",
+        "nan": None,
+        "d": "nan",
+    }
 
 
 def test_sinks_hear_of_opening_changing_and_resolving():
     ledger, heard = Ledger({}), []
-    for severity, resolved in (("warning", False), ("warning", False), ("critical", False), ("info", True), ("warning", False)):
+    for severity, resolved in (
+        ("warning", False),
+        ("warning", False),
+        ("critical", False),
+        ("info", True),
+        ("warning", False),
+    ):
         ledger.add([Finding("a", severity, 1, "", resolved=resolved)])
         heard += [change for _, change in ledger.news()]
     assert heard == ["opened", "changed", "resolved", "opened"]

@@ -62,7 +62,10 @@ def test_plasticity_of_a_half_dormant_layer():
     model(torch.eye(8))
     report = probe.measure(step=3)
     probe.close()
-    assert (report.dormant_fraction, report.effective_rank) == ({"1": 0.5}, {"1": pytest.approx(0.5)})
+    assert (report.dormant_fraction, report.effective_rank) == (
+        {"1": 0.5},
+        {"1": pytest.approx(0.5)},
+    )
     assert report.score == pytest.approx(0.5)
 
 
@@ -124,24 +127,42 @@ def test_gradient_health():
     for layer, size in zip(model, (0, 1, 2000), strict=True):
         layer.weight.data, layer.weight.grad = torch.ones(2, 2), torch.full((2, 2), float(size))
     report = d.GradientHealthMonitor(max_grad_norm=1).inspect(model, lr=0.1)
-    assert (report.layer_norms, report.vanishing, report.exploding) == ({"0": 0, "1": 2, "2": 4000}, ("0",), ("2",))
-    assert (report.clip_coefficient, report.layer_update_ratios["1"]) == pytest.approx((1 / 4000, 0.1))
+    assert (report.layer_norms, report.vanishing, report.exploding) == (
+        {"0": 0, "1": 2, "2": 4000},
+        ("0",),
+        ("2",),
+    )
+    assert (report.clip_coefficient, report.layer_update_ratios["1"]) == pytest.approx(
+        (1 / 4000, 0.1)
+    )
     model[1].weight.grad[0] = math.nan
     assert d.GradientHealthMonitor().inspect(model).non_finite == ("1",)
 
 
 def test_confusion_of_opposed_gradients():
     x, y = torch.ones(4, 1), torch.tensor([1.0, 1, 1, -1])
-    report = d.GradientConfusionMonitor(4).estimate(nn.Linear(1, 1), lambda out, y: (out[:, 0] * y).mean(), x, y)
-    numbers = report.mean_cosine, report.min_cosine, report.max_cosine, report.negative_fraction, report.conflict_score
+    report = d.GradientConfusionMonitor(4).estimate(
+        nn.Linear(1, 1), lambda out, y: (out[:, 0] * y).mean(), x, y
+    )
+    numbers = (
+        report.mean_cosine,
+        report.min_cosine,
+        report.max_cosine,
+        report.negative_fraction,
+        report.conflict_score,
+    )
     assert (numbers, report.ok) == (pytest.approx((0, -1, 1, 0.5, 0.5)), False)
 
 
 def test_an_exact_simplex_and_a_noisy_one():
     torch.manual_seed(0)
     means, labels = torch.eye(4, 9, dtype=torch.float64), torch.arange(4000) % 4
-    exact = d.NeuralCollapseMonitor().measure(means[labels] + 5, labels, classifier_weight=3 * (means - means.mean(0)))
-    assert (exact.nc1, exact.nc2, exact.nc3, exact.ncc_accuracy) == pytest.approx((0, 0, 0, 1), abs=1e-9)
+    exact = d.NeuralCollapseMonitor().measure(
+        means[labels] + 5, labels, classifier_weight=3 * (means - means.mean(0))
+    )
+    assert (exact.nc1, exact.nc2, exact.nc3, exact.ncc_accuracy) == pytest.approx(
+        (0, 0, 0, 1), abs=1e-9
+    )
     noisy = d.NeuralCollapseMonitor().measure(means[labels] + 0.1 * torch.randn(4000, 9), labels)
     assert noisy.nc1 == pytest.approx(3 * 0.1**2, rel=0.1)
 

@@ -30,7 +30,9 @@ def everything(model, x, y, step):
     if step % 8 == 0:
         d.GradientConfusionMonitor().estimate(model, cross_entropy, x, y, step=step)
         d.GradientHealthMonitor().inspect(model, step=step)
-        d.DiagnosticsTracker(model, cross_entropy).step(step=step, inputs=x, targets=y, val_loss=1.0)
+        d.DiagnosticsTracker(model, cross_entropy).step(
+            step=step, inputs=x, targets=y, val_loss=1.0
+        )
 
 
 def test_measuring_changes_nothing_and_its_numbers_reach_the_sinks():
@@ -40,7 +42,12 @@ def test_measuring_changes_nothing_and_its_numbers_reach_the_sinks():
     with pug.init(sinks=[sink := MemorySink()]):
         assert all(map(torch.equal, bare, fit(everything)))
     assert pug.load().series("loss").values.tolist() == losses
-    assert {"gns", "gradient_conflict", "inspected_grad_norm", "plasticity_score"} <= sink.window().run_stats.keys()
+    assert {
+        "gns",
+        "gradient_conflict",
+        "inspected_grad_norm",
+        "plasticity_score",
+    } <= sink.window().run_stats.keys()
     assert pug.load().table("dormant_frac").steps.tolist() == [8, 16, 24]
     assert "plasticity_score" in cli("summary").output
 
@@ -49,7 +56,9 @@ def test_a_tools_finding_opens_and_resolves():
     with pug.init():
         for value in (torch.nan, 1):
             d.BatchInspector().inspect(torch.arange(4) * value, step=3)
-    assert [(finding.kind, finding.step, finding.resolved) for finding in pug.load().findings] == [("bad_batch", 3, True)]
+    assert [(finding.kind, finding.step, finding.resolved) for finding in pug.load().findings] == [
+        ("bad_batch", 3, True)
+    ]
 
 
 @pytest.mark.parametrize("spoil", [None, 8])
@@ -67,9 +76,13 @@ def test_the_callback_measures_and_stops_a_trainer():
     from transformers import Trainer
 
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (16, 8))]
-    arguments = trainer_arguments(max_steps=100, learning_rate=1e-7, eval_strategy="steps", eval_steps=2)
+    arguments = trainer_arguments(
+        max_steps=100, learning_rate=1e-7, eval_strategy="steps", eval_steps=2
+    )
     callback = d.PulseGradCallback(gns_every=5, plasticity_every=5)
-    trainer = Trainer(tiny_gpt(), arguments, train_dataset=rows, eval_dataset=rows, callbacks=[callback])
+    trainer = Trainer(
+        tiny_gpt(), arguments, train_dataset=rows, eval_dataset=rows, callbacks=[callback]
+    )
     trainer.train()
     assert trainer.state.global_step == 12
     assert [report.step for report in callback.tracker.noise] == [1, 6, 11]

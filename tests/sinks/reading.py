@@ -34,7 +34,9 @@ def wandb_runs(folder="."):
     """Each offline run's rows, summary, alerts and metric definitions, by id."""
 
     def decoded(items):
-        return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+        return {
+            item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items
+        }
 
     found = {}
     for path in sorted(Path(folder).glob("**/offline-run-*/*.wandb")):
@@ -56,7 +58,12 @@ def tensorboard_events(folder):
 
 
 def tensorboard_text(folder, prefix="pulsegrad"):
-    return tensorboard_events(folder).Tensors(f"{prefix}/findings")[-1].tensor_proto.string_val[0].decode()
+    return (
+        tensorboard_events(folder)
+        .Tensors(f"{prefix}/findings")[-1]
+        .tensor_proto.string_val[0]
+        .decode()
+    )
 
 
 def answers(url):
@@ -80,4 +87,6 @@ def server(port, *command):
 
 
 def mlflow_server(port, database="server.db"):
-    return server(port, "mlflow", "server", "--workers", "1", "--backend-store-uri", f"sqlite:///{database}")
+    return server(
+        port, "mlflow", "server", "--workers", "1", "--backend-store-uri", f"sqlite:///{database}"
+    )

@@ -39,10 +39,17 @@ def test_it_joins_their_run_and_keeps_their_description(client):
     assert steps(client, run_id) == steps(client, run_id, "their_loss") == list(range(1, 31))
     assert "pulsegrad_grad_norm/0" in run.data.metrics
     assert description.startswith("My *own* words")
-    assert description.count("pulsegrad:begin") == description.count("non_finite since step 30") == 1
-    read = {name: mlflow.artifacts.load_text(f"{run.info.artifact_uri}/pulsegrad/{name}") for name in ("findings.md", "findings.json", "report.html")}
+    assert (
+        description.count("pulsegrad:begin") == description.count("non_finite since step 30") == 1
+    )
+    read = {
+        name: mlflow.artifacts.load_text(f"{run.info.artifact_uri}/pulsegrad/{name}")
+        for name in ("findings.md", "findings.json", "report.html")
+    }
     assert all("non_finite" in text for text in read.values())
-    assert json.loads(run.data.tags["mlflow.loggedArtifacts"]) == [{"path": "pulsegrad/findings.json", "type": "table"}]
+    assert json.loads(run.data.tags["mlflow.loggedArtifacts"]) == [
+        {"path": "pulsegrad/findings.json", "type": "table"}
+    ]
 
 
 def test_nested_runs_each_get_their_own(client):
@@ -52,7 +59,10 @@ def test_nested_runs_each_get_their_own(client):
             with mlflow.start_run(nested=True) as child:
                 children.append(child.info.run_id)
                 train(5, nan_at=nan_at)
-    health = [client.get_run(key).data.tags.get("pulsegrad.health") for key in (parent.info.run_id, *children)]
+    health = [
+        client.get_run(key).data.tags.get("pulsegrad.health")
+        for key in (parent.info.run_id, *children)
+    ]
     assert health == [None, "critical", "healthy"]
 
 
@@ -85,7 +95,9 @@ def test_the_contract_holds():
 
 
 def test_a_server_that_is_down_at_first_and_killed_later_is_caught_up(monkeypatch):
-    monkeypatch.setattr(tracker, "_MOST_POINTS", 50)  # So that the backlog must come from the store.
+    monkeypatch.setattr(
+        tracker, "_MOST_POINTS", 50
+    )  # So that the backlog must come from the store.
     random.seed(0)
     uri = f"http://127.0.0.1:{(port := free_port())}"
     session, servers = pug.init(sinks={"mlflow": {"tracking_uri": uri, "every": 1}}), ExitStack()
@@ -94,7 +106,10 @@ def test_a_server_that_is_down_at_first_and_killed_later_is_caught_up(monkeypatc
         if step % 20 == 0:
             session.flush(60)
         if step in (20, 80):
-            assert "does not answer" in eventually(lambda: session.flush() and session.run.notes)[0].text
+            assert (
+                "does not answer"
+                in eventually(lambda: session.flush() and session.run.notes)[0].text
+            )
             servers.enter_context(mlflow_server(port))
         if step == 40:
             servers.close()

@@ -47,10 +47,17 @@ def test_with_no_writer_it_says_where_and_gives_way_to_a_later_one(capfd):
 def test_lightning_loggers_are_joined_on_their_own_axis():
     from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
 
-    loggers = [TensorBoardLogger("tb"), MLFlowLogger(tracking_uri=f"sqlite:///{Path.cwd()}/mlflow.db")]
+    loggers = [
+        TensorBoardLogger("tb"),
+        MLFlowLogger(tracking_uri=f"sqlite:///{Path.cwd()}/mlflow.db"),
+    ]
     with pug.init(sinks=["tensorboard", "mlflow"]):
         lightning_fit(loggers)
-    assert steps(f"{loggers[0].log_dir}/pulsegrad") == steps(loggers[0].log_dir, "their_loss") == list(range(12))
+    assert (
+        steps(f"{loggers[0].log_dir}/pulsegrad")
+        == steps(loggers[0].log_dir, "their_loss")
+        == list(range(12))
+    )
     history = loggers[1].experiment.get_metric_history(loggers[1].run_id, "pulsegrad/loss")
     assert sorted(point.step for point in history) == list(range(12))
 
@@ -65,11 +72,17 @@ def test_two_thousand_modules_make_few_series_yet_named_ones_have_their_own():
     model = nn.Sequential(*blocks, mlp())
     for parameter in model[321][2].parameters():
         parameter.register_hook(torch.zeros_like)
-    with pug.init(sinks=[TensorBoardSink("tb", modules=["7.*"])], detectors=["dead_module"]) as session:
+    with pug.init(
+        sinks=[TensorBoardSink("tb", modules=["7.*"])], detectors=["dead_module"]
+    ) as session:
         train(34, model, each=lambda step: step == 25 and session.flush())
     tags = tensorboard_events("tb/pulsegrad").Tags()["scalars"]
     assert len(tags) < 300
-    assert {"pulsegrad_grad_norm/321.2", "pulsegrad_grad_norm/7.0", "pulsegrad_grad_norm/0-to-20"} <= set(tags)
+    assert {
+        "pulsegrad_grad_norm/321.2",
+        "pulsegrad_grad_norm/7.0",
+        "pulsegrad_grad_norm/0-to-20",
+    } <= set(tags)
 
 
 def test_sync_twice_duplicates_nothing():

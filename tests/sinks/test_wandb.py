@@ -17,11 +17,8 @@ from tests.sinks.reading import wandb_runs
 def fresh_client():
     yield
     pug.session.shutdown()
+    wandb.finish()
     wandb.teardown()
-
-
-def ours(run):
-    return [row for row in run.rows if any(key.startswith("pulsegrad") for key in row)]
 
 
 @pytest.mark.parametrize("explicit", [True, False])
@@ -41,13 +38,24 @@ def test_their_steps_stay_and_a_last_finding_arrives_before_finish(explicit, we_
     (run,) = wandb_runs().values()
     theirs = [(row["_step"], row["their_loss"]) for row in run.rows if "their_loss" in row]
     assert theirs == [(2 * step if explicit else step - 1, step) for step in range(1, 46)]
-    assert {10, 20, 30, 40} <= {row.get("pulsegrad/step") for row in ours(run)}
-    assert (run.axes["pulsegrad/grad_norm"], run.axes["pulsegrad_grad_norm/0"]) == ("pulsegrad/step", "pulsegrad/sample_step")
+    charted = [row for row in run.rows if "pulsegrad/step" in row and "their_loss" in row]
+    assert len(charted) >= 4
+    assert all(row["pulsegrad/step"] <= row["their_loss"] + 1 for row in charted)
+    assert (run.axes["pulsegrad/grad_norm"], run.axes["pulsegrad_grad_norm/0"]) == (
+        "pulsegrad/step",
+        "pulsegrad/sample_step",
+    )
     assert any("pulsegrad_histograms/weights" in key for row in run.rows for key in row)
-    assert (run.summary["pulsegrad_health"], run.summary["pulsegrad_worst_kind"]) == ("critical", "non_finite")
+    assert (run.summary["pulsegrad_health"], run.summary["pulsegrad_worst_kind"]) == (
+        "critical",
+        "non_finite",
+    )
     assert "step 45" in run.summary["pulsegrad_worst_finding"]
     assert [alert.level for alert in run.alerts] == ["ERROR"]
-    assert "non_finite" in max(run.files.glob("media/table/*"), key=lambda p: p.stat().st_mtime).read_text()
+    assert (
+        "non_finite"
+        in max(run.files.glob("media/table/*"), key=lambda p: p.stat().st_mtime).read_text()
+    )
     assert "CRITICAL: non_finite" in next(run.files.glob("media/html/*")).read_text()
 
 
@@ -78,7 +86,12 @@ def test_with_no_run_it_opens_its_own_and_then_gives_way(capfd):
 
 
 def test_it_never_prompts_for_a_login(tmp_path):
-    python("pug.init(sinks=['wandb']); train(3)", WANDB_MODE="online", WANDB_BASE_URL="http://127.0.0.1:9", HOME=str(tmp_path))
+    python(
+        "pug.init(sinks=['wandb']); train(3)",
+        WANDB_MODE="online",
+        WANDB_BASE_URL="http://127.0.0.1:9",
+        HOME=str(tmp_path),
+    )
     assert len(wandb_runs()) == 1
 
 
@@ -103,13 +116,20 @@ def test_each_of_several_runs_gets_its_own_findings_and_two_models_their_own_key
         for name, model in models.items():
             train(4, model, nan_at=2 if name == "g" else None)
     runs = wandb_runs()
-    assert [runs[name].summary["pulsegrad_health"] for name in ("first", "second", "gan")] == ["critical", "healthy", "critical"]
+    assert [runs[name].summary["pulsegrad_health"] for name in ("first", "second", "gan")] == [
+        "critical",
+        "healthy",
+        "critical",
+    ]
     assert runs["gan"].summary["pulsegrad_d_health"] == "healthy"
     assert {"pulsegrad_g/grad_norm", "pulsegrad_d/grad_norm"} <= runs["gan"].axes.keys()
 
 
 def test_a_companion_has_every_step_and_a_script_need_not_call_finish():
-    python("import wandb; pug.init(sinks={'wandb': {'companion': True}}); wandb.init(id='theirs'); train(150, nan_at=150)")
+    python(
+        "import wandb; pug.init(sinks={'wandb': {'companion': True}}); wandb.init(id='theirs'); "
+        "train(150, nan_at=150)"
+    )
     runs = wandb_runs()
     theirs = runs.pop("theirs")
     assert (theirs.rows, theirs.summary["pulsegrad_health"]) == ([], "critical")

@@ -20,11 +20,15 @@ class ExpertCollapse(pug.Detector):
         pug.Kind(
             "expert_collapse",
             "A router sends nearly all tokens to the same experts.",
-            signal="The busiest experts' share is `concentration` of the way from even to total, in "
+            signal="The busiest experts' share is `concentration` of the way from even to total, "
+            "in "
             "3 samples over `steps` steps.",
             look_alikes="A router starts uneven, and a batch of a few tokens always looks so.",
             remedy="Add a load-balancing loss, and check that it reaches backward().",
-            symptoms=("mixture of experts MoE router collapse", "unused idle experts load imbalance"),
+            symptoms=(
+                "mixture of experts MoE router collapse",
+                "unused idle experts load imbalance",
+            ),
             explains=("dead_module", "grad_vanishing"),
         ),
     )
@@ -43,7 +47,9 @@ class ExpertCollapse(pug.Detector):
                     self._streaks.pop(router, None)
                     if router in self._open and value < self.concentration / 2:
                         self._open.remove(router)
-                        yield pug.Finding(self.name, "info", step.number, "", module=router, resolved=True)
+                        yield pug.Finding(
+                            self.name, "info", step.number, "", module=router, resolved=True
+                        )
                     continue
                 streak = self._streaks[router] = [*self._streaks.get(router, ())[:2], step.number]
                 if len(streak) == 3 and step.number - streak[0] >= self.steps:
@@ -52,7 +58,8 @@ class ExpertCollapse(pug.Detector):
                         self.name,
                         "warning",
                         streak[0],
-                        f"`{router}` sends nearly all tokens to the same experts; {idle.get(router, 0):.0%} get none.",
+                        f"`{router}` sends nearly all tokens to the same experts; "
+                        f"{idle.get(router, 0):.0%} get none.",
                         last_step=step.number,
                         module=router,
                         evidence={"concentration": value},

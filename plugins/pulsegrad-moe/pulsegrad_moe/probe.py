@@ -20,7 +20,9 @@ def _is_router(name: str, module: nn.Module, parent: nn.Module) -> bool:
     """A child named like a router, beside one named like experts."""
     if name not in ("router", "gate", "gating"):
         return False
-    return "Router" in type(module).__name__ or any("expert" in key for key, _ in parent.named_children())
+    return "Router" in type(module).__name__ or any(
+        "expert" in key for key, _ in parent.named_children()
+    )
 
 
 @dataclass
@@ -51,7 +53,9 @@ class RouterProbe(pug.Probe):
 
         outputs = site.output if isinstance(site.output, tuple | list) else [site.output]
         tensors = [item for item in outputs if isinstance(item, torch.Tensor) and item.dim() > 1]
-        scores = max((t for t in tensors if t.is_floating_point()), key=lambda t: t.shape[-1], default=None)
+        scores = max(
+            (t for t in tensors if t.is_floating_point()), key=lambda t: t.shape[-1], default=None
+        )
         top_k = self._top_k[site.name]
         if scores is None or scores.shape[-1] <= top_k or not scores.numel():
             return None
@@ -60,7 +64,9 @@ class RouterProbe(pug.Probe):
         # The router's own choice is the truth, if it gives one: it may add a bias or noise.
         given = (t for t in tensors if t.dtype is torch.int64 and t.shape[-1] == top_k)
         chosen: Tensor = next(given, scores.topk(top_k).indices).flatten()
-        load = scores.new_zeros(experts).index_add_(0, chosen, scores.new_ones(len(chosen))) / len(chosen)
+        load = scores.new_zeros(experts).index_add_(0, chosen, scores.new_ones(len(chosen))) / len(
+            chosen
+        )
         already = (scores.min() >= 0) & ((scores.sum(-1) - 1).abs().max() < 1e-2)
         chances = torch.where(already, scores, scores.softmax(-1))
         even = top_k / experts

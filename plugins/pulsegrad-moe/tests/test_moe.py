@@ -25,7 +25,9 @@ def train(folder, balance):
     )
     model = MixtralForCausalLM(config)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    text = torch.tensor([min(ord(c), 127) for c in " ".join(topics["types"].split())]).unfold(0, 32, 32)
+    text = torch.tensor([min(ord(c), 127) for c in " ".join(topics["types"].split())]).unfold(
+        0, 32, 32
+    )
     with pug.init(dir=folder, strict=True):
         for _ in range(140):
             batch = text[torch.randint(len(text), (4,))]

@@ -30,17 +30,24 @@ def _slack(news: list[News]) -> dict[str, Any]:
     for run, finding, change in news:
         place = f" in `{finding.module}`" if finding.module else ""
         state = "RESOLVED" if change == "resolved" else finding.severity.upper()
-        lines.append(f"*{state} {finding.kind}*{place} since step {finding.step}, in run {run.name}")
+        lines.append(
+            f"*{state} {finding.kind}*{place} since step {finding.step}, in run {run.name}"
+        )
         if change != "resolved":
             lines.append(finding.message + (f" Try: {finding.advice}" if finding.advice else ""))
     # These three are all that Slack asks to have escaped. It keeps a name from pinging a channel.
-    return {"text": "\n".join(lines).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")}
+    return {
+        "text": "\n".join(lines).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    }
 
 
 def _plain(news: list[News]) -> dict[str, Any]:
     items = []
     for run, finding, change in news:
-        evidence = {key: value if math.isfinite(value) else json.dumps(value) for key, value in finding.evidence.items()}
+        evidence = {
+            key: value if math.isfinite(value) else json.dumps(value)
+            for key, value in finding.evidence.items()
+        }
         fields = vars(finding) | {"evidence": evidence, "modules": finding.modules[:100]}
         items.append({"run": {"id": run.id, "name": run.name}, "change": change, **fields})
     return {"schema_version": 1, "findings": items}
@@ -66,9 +73,13 @@ class WebhookSink(pug.Sink):
         except ValueError:
             usable = False
         if not usable or not url.isascii() or not url.isprintable() or " " in url or parts.username:
-            raise pug.SettingsError("The webhook's url must be an http(s) address, with no spaces and no user:password.")
+            raise pug.SettingsError(
+                "The webhook's url must be an http(s) address, with no spaces and no user:password."
+            )
         if format not in ("slack", "json") or min(retries, min_interval) < 0 or timeout <= 0:
-            raise pug.SettingsError("The webhook's format is slack or json, and its numbers cannot be negative.")
+            raise pug.SettingsError(
+                "The webhook's format is slack or json, and its numbers cannot be negative."
+            )
         self._url, self._body = url, _slack if format == "slack" else _plain
         self._floor = pug.Severity(min_severity).rank
         self._retries, self._interval, self._timeout = retries, min_interval, timeout

@@ -52,7 +52,9 @@ def train_into_a_nan(folder, **options):
 def test_a_finding_on_the_last_step_arrives_as_json(server, tmp_path):
     train_into_a_nan(tmp_path, url=server.url, format="json")
     ((_, body),) = server.posts
-    assert [(f["kind"], f["step"], f["change"]) for f in body["findings"]] == [("non_finite", 1, "opened")]
+    assert [(f["kind"], f["step"], f["change"]) for f in body["findings"]] == [
+        ("non_finite", 1, "opened")
+    ]
 
 
 def test_slack_text_is_escaped_and_the_floor_holds(server):
