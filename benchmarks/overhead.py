@@ -98,7 +98,9 @@ def measure(workload, tools, device, rounds, block_seconds):
         for tool in tools:
             pipes[tool], theirs = context.Pipe()
             processes.append(
-                context.Process(target=_serve, args=(theirs, workload, tool, device, folder))
+                context.Process(
+                    target=_serve, args=(theirs, workload, tool, device, folder), daemon=True
+                )
             )
             processes[-1].start()
             theirs.close()

@@ -2,7 +2,7 @@
 
 RUN_PULSE = {
     "loss": "Unscaled, and summed over the step's backward passes.",
-    "micro_batches": "How many backward passes were summed.",
+    "micro_batches": "How many backward passes were summed, if more than one.",
     "lr": "Learning rate of the first parameter group. With several, also `lr_group_<i>`.",
     "grad_norm": "L2 norm of all gradients, unscaled and before clipping.",
     "step_time": "Seconds since the previous step ended.",

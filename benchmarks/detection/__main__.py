@@ -67,7 +67,7 @@ def main():
         for result in pool.map(trial, *zip(*trials, strict=True)):
             results.append(result)
             if options.verbose or not result.passed or result.headlines > 2:
-                title = f"{'ok' if result.passed else 'WRONG'} {result.name}, seed {result.seed}, {result.seconds:.1f} s"
+                title = f"{'ok' if result.passed else 'WRONG'} {result.name}, seed {result.seed}"
                 print(title, *result.findings, sep="\n    ", file=sys.stderr, flush=True)
     sys.exit(not report(results))
 

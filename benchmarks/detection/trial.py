@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import time
 import warnings
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -32,7 +31,6 @@ class Result:
     lead: int | None = None
     """Steps by which the first warning came before the loss showed it, or before the run ended."""
     loss_showed: bool = False
-    seconds: float = 0.0
 
 
 def record(name, seed, width):
@@ -83,7 +81,7 @@ def _loss_shows(window):
 
 
 def trial(name, seed, width):
-    case, began = CASES[name], time.monotonic()
+    case = CASES[name]
     windows, findings = record(name, seed, width)
     serious = [finding for finding in findings if finding.severity != "info"]
     result = Result(
@@ -96,7 +94,6 @@ def trial(name, seed, width):
             + (f" < {f.caused_by}" if f.caused_by else f": {f.message}")
             for f in findings
         ],
-        seconds=time.monotonic() - began,
     )
     if case.kind and result.passed:
         seen = [step for window in windows if (step := _first_seen(window, {case.kind}))]

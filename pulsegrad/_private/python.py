@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from multiprocessing import util
 from types import FrameType
 
 _callbacks: list[Callable[[bool], None]] = []
@@ -47,6 +48,13 @@ def child_exit_code() -> int | None:
         if frame.f_code.co_name == "_bootstrap" and "exitcode" in frame.f_code.co_varnames:
             return frame.f_locals.get("exitcode")
     return None
+
+
+def when_child_ends(callback: Callable[[BaseException | None], None]) -> Callable[[], None]:
+    """``multiprocessing`` swallows a child's exception, but runs finalizers as it passes."""
+    if multiprocessing.parent_process() is None:
+        return lambda: None
+    return util.Finalize(None, lambda: callback(sys.exc_info()[1]), exitpriority=100).cancel
 
 
 def frame_of(thread: int) -> FrameType | None:

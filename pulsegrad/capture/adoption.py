@@ -17,8 +17,9 @@ from pulsegrad.capture.discovery import Survey, parameters_of
 from pulsegrad.capture.elements import pick
 from pulsegrad.capture.hooks import ForwardHooks
 from pulsegrad.capture.norms import Plans
+from pulsegrad.capture.outlet import Outlet
 from pulsegrad.capture.passes import Passes
-from pulsegrad.capture.track import Outlet, Track
+from pulsegrad.capture.track import Track
 from pulsegrad.globs import matches
 from pulsegrad.records import Note
 

@@ -32,6 +32,17 @@ def is_leaf(node: Node) -> bool:
     return type(node).__name__ == "AccumulateGrad"
 
 
+def first_leaf(node: Node) -> Tensor | None:
+    """One tensor that will get a gradient, found by following first inputs. The quickest walk."""
+    while edges := node.next_functions:
+        for node, _ in edges:  # noqa: B007
+            if node is not None:
+                break
+        else:
+            return None
+    return getattr(node, "variable", None)
+
+
 def leaves(roots: Sequence[Node]) -> Iterator[Tensor]:
     """The tensors that will get gradients, nearest first."""
     return (node.variable for node in walk(roots) if is_leaf(node))

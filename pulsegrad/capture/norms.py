@@ -19,7 +19,7 @@ _LARGE = 1 << 17
 """A CPU kernel sums in float32, which is good to about 1e-5 up to this many elements."""
 _ROW = 4096
 _CHUNK = 1 << 18
-_TINY = 1e-15
+TINY = 1e-15
 """Below this, squares may have underflowed in float32."""
 _PLAIN = (Tensor, torch.nn.Parameter)
 _WIDE = (torch.float32, torch.float64)
@@ -96,7 +96,7 @@ def _route(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _reduce(route: str, tensors: list[Tensor]) -> Values:
-    if route == "odd" or any([tensor.is_sparse for tensor in tensors]):  # noqa: C419 (faster)
+    if route == "odd":
         tensors = [local(tensor) for tensor in tensors]
         tensors = [t if t.dtype in _WIDE + _HALF else t.float() for t in tensors]
         route = "large" if on_host(tensors[0]) else "device"
@@ -107,11 +107,11 @@ def _reduce(route: str, tensors: list[Tensor]) -> Values:
         values = [_large(tensor) for tensor in tensors]
     else:
         norms = foreach_norm(tensors if route == "wide" else [t.float() for t in tensors])
-        values = torch.stack(list(norms)).tolist()
-    if min(values) > _TINY and sum(values) < math.inf:
+        values = list(map(Tensor.item, norms))
+    if min(values) > TINY and sum(values) < math.inf:
         return values
     return [
-        _exact(tensor) if value <= _TINY or value == math.inf else value
+        _exact(tensor) if value <= TINY or value == math.inf else value
         for value, tensor in zip(values, tensors, strict=True)
     ]
 
@@ -141,7 +141,10 @@ class Plan:
                 pairs = zip(ids, places, strict=True)
                 ids = tuple([key for key, place in pairs if tensors[place] is not None])
             if present:
-                parts.append(Part(ids, _reduce(route, present)))
+                try:
+                    parts.append(Part(ids, _reduce(route, present)))
+                except RuntimeError:  # Some are sparse. Looking first would cost every other model.
+                    parts.append(Part(ids, _reduce("odd", present)))
         return parts
 
 

@@ -63,6 +63,11 @@ class Objective:
         self._kind: tuple[bool, bool] | None = None
         self._usual = 0.0
 
+    @property
+    def supervised(self) -> bool:
+        """Whether the latest loss was a standard supervised one."""
+        return self._kind is not None and self._kind[0]
+
     def events(self, size: int | None, rivals: bool) -> list[tuple[str, dict[str, str | float]]]:
         """For a step whose loss had ``size`` terms, or None if it is no supervised one."""
         found: list[tuple[str, dict[str, str | float]]] = []

@@ -22,6 +22,7 @@ from pulsegrad.capture.hooks import ForwardHooks
 from pulsegrad.capture.norms import Plans
 from pulsegrad.capture.passes import Pass, Passes, loss_value
 from pulsegrad.capture.scaling import Scaling
+from pulsegrad.capture.stride import Stride
 from pulsegrad.capture.track import Track
 from pulsegrad.records import Note
 
@@ -64,6 +65,8 @@ class Observer:
         self.adoption = Adoption(host, self._plans, self._hooks, self._passes)
         self._steps = 0
         self._searches = 0
+        self._stride: Stride | None = None
+        self._ceiling = -math.inf
         self._concerned: Sequence[Track] = ()
         self._undo = patches.install(self)
         for name, loss in pytorch.missing.items():
@@ -71,7 +74,7 @@ class Observer:
 
     def close(self) -> None:
         """Leave torch as it was."""
-        self.on = False
+        self.on, self._stride = False, None
         self._hooks.remove()
         self._undo.close()
 
@@ -96,6 +99,9 @@ class Observer:
         try:
             with self.lock:
                 pytorch.set_grad_enabled(False)
+                if stride := self._stride:
+                    self._stride, self._ceiling = None, stride.ceiling
+                    stride.hand_over(self._passes)
                 return work(*arguments)
         except Exception as error:
             self.on = False
@@ -105,6 +111,20 @@ class Observer:
         finally:
             pytorch.set_grad_enabled(enabled)
             self.seconds += perf_counter() - began
+
+    def _quickly(self, work: Callable[..., bool], *arguments: Any) -> bool:
+        """Try the short way. Whatever trips it, such as a missing gradient, the full way can handle."""
+        began = perf_counter()
+        try:
+            return self.on and not self._thread.paused and work(*arguments)
+        except Exception:
+            return False
+        finally:
+            self.seconds += perf_counter() - began
+
+    def expect_changes(self) -> None:
+        """Take the full way through the next step."""
+        self._guarded(lambda: None)
 
     def retire(self, track: Track) -> None:
         """Finish a track's open step, and give it no more."""
@@ -121,8 +141,10 @@ class Observer:
         """True if ``leave_backward`` must follow. Reentrant checkpoints' inner passes do not count."""
         if self._thread.in_backward or pytorch.graph_task() != -1:
             return False
-        self._thread.in_backward = bool(self._guarded(self._begin_pass, tensors, args, kwargs))
-        return self._thread.in_backward
+        quick = self._stride and self._quickly(self._stride.take_loss, tensors, args, kwargs)
+        if entered := bool(quick or self._guarded(self._begin_pass, tensors, args, kwargs)):
+            self._thread.in_backward = True
+        return entered
 
     def _begin_pass(self, tensors: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if isinstance(tensors, Tensor):
@@ -184,7 +206,7 @@ class Observer:
     def leave_backward(self) -> None:
         """The pass has run, or raised."""
         self._thread.in_backward = False
-        for track in self._guarded(self._end_pass) or ():
+        for track in () if self._stride else self._guarded(self._end_pass) or ():
             track.report_step()
 
     def _end_pass(self) -> list[Track]:
@@ -253,6 +275,17 @@ class Observer:
 
     def enter_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """The global pre hook. It may return new arguments, with the closure wrapped."""
+        stride = self._stride
+        plain = stride and stride.optimizer() is optimizer and len(args) == 1 and not kwargs
+        if (
+            stride
+            and plain
+            and not self._thread.step
+            and self._quickly(stride.take_step, optimizer)
+        ):
+            self._thread.step = step = _Step(optimizer, (stride.track,))
+            step.read = True
+            return None
         return self._guarded(self._begin_step, optimizer, args, kwargs)
 
     def _begin_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -311,9 +344,17 @@ class Observer:
         if step is None or self._thread.paused or (step.nested and pytorch.step_depth() > 1):
             return
         self._thread.step = None
-        if self._guarded(self._end_step, step) and pytorch.graph_task() == -1:
+        if (stride := self._stride) and self._quickly(self._end_stride_step, stride):
+            stride.track.outlet.stepped(False)
+        elif self._guarded(self._end_step, step) and pytorch.graph_task() == -1:
             for track in step.tracks:
                 track.report_step()
+
+    def _end_stride_step(self, stride: Stride) -> bool:
+        stride.track.after_plain_update()
+        if stride.track.sample:
+            self._stride, self._ceiling = None, stride.ceiling
+        return True
 
     def _end_step(self, step: _Step) -> bool:
         if not step.read:  # The optimizer never called its closure.
@@ -323,4 +364,12 @@ class Observer:
                 self._passes.discard(track, track.after)
                 track.after = self._passes.count
             track.after_update(step.optimizer)
+            last, alone = track.latest, len(self.adoption.tracks) == 1 and not step.nested
+            if (
+                alone
+                and last
+                and not self._thread.in_backward
+                and Stride.fits(track, step.optimizer, last)
+            ):
+                self._stride = Stride(track, step.optimizer, last, self._ceiling)
         return True

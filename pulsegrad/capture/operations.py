@@ -9,6 +9,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -105,6 +106,38 @@ def _broadcast(node: graph.Node) -> dict[str, str | float] | None:
     return {"size": len(output)} if repeats == {(True, False), (False, True)} else None
 
 
+@lru_cache(maxsize=2048)
+def _describe(kind: type) -> tuple[str, bool]:
+    """A node type's operation, and whether there is anything to read in it."""
+    operation = kind.__name__.partition("Backward")[0]
+    special = "Attention" in operation or "Softmax" in operation or operation in _POINTWISE_LOSSES
+    return operation, special or unit_kind(operation) is not None
+
+
+def _survey(
+    roots: Sequence[graph.Node], anchors: dict[int, int], operations: dict[int, str]
+) -> list[tuple[int, graph.Node, str]]:
+    """Fills in a map, in one tight pass. Returns the nodes worth reading, in forward order."""
+    seen, waiting, found = set(roots), list(roots), []
+    while waiting:
+        node = waiting.pop()
+        kind: type = type(node)
+        number, (operation, wanted) = pytorch.node_number(node), _describe(kind)
+        operations[number] = operation
+        if wanted:
+            found.append((number, node, operation))
+        for source, _ in node.next_functions:
+            if source is None:
+                continue
+            if type(source).__name__ == "AccumulateGrad":
+                key = id(source.variable)
+                anchors[key] = min(number, anchors.get(key, number))
+            elif source not in seen:
+                seen.add(source)
+                waiting.append(source)
+    return sorted(found, key=lambda item: item[0])
+
+
 class Operations:
     """One sampled step's readings of its graphs."""
 
@@ -123,12 +156,7 @@ class Operations:
             self._tray.defer(lambda numbers, v: numbers.scalar("loss_at_chance", v[0]), level)
         anchors: dict[int, int] = {}
         operations: dict[int, str] = {}
-        nodes = [(pytorch.node_number(n), n) for n in graph.walk(roots) if not graph.is_leaf(n)]
-        for number, node in sorted(nodes, key=lambda pair: pair[0]):
-            for source, _ in node.next_functions:
-                if graph.is_leaf(source):
-                    anchors.setdefault(id(source.variable), number)
-            operation = operations[number] = graph.operation(node)
+        for number, node, operation in _survey(roots, anchors, operations):
             if kind := unit_kind(operation):
                 inside, layer = timeline.inside(number), timeline.layer_before(number)
                 # A module of its own has been seen by the hooks. Others go under their layer.

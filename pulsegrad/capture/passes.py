@@ -112,6 +112,13 @@ class Passes:
                 self._witnesses[id(leaf)] = weakref.ref(leaf), weakref.ref(grad), version(grad)
         self._reached = []
 
+    def add_finished(self, loss: float, leaf: Tensor, supervised: bool) -> None:
+        """A pass that ran some time ago. Its gradients may have been cleared since."""
+        self.begin(loss, (), [leaf], None).terms = 0 if supervised else None
+        self._reached = []
+        grad = torch.empty(0) if leaf.grad is None else leaf.grad
+        self._witnesses[id(leaf)] = weakref.ref(leaf), weakref.ref(grad), -1
+
     def accept_changes(self) -> None:
         """Gradients were rescaled in place, which is not to be taken for clearing."""
         for key, (leaf, grad, _) in self._witnesses.items():

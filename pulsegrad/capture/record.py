@@ -25,21 +25,6 @@ class Reading(NamedTuple):
 class Record:
     """Values are floats, or scalar tensors that are still on their device."""
 
-    __slots__ = (
-        *(
-            "bindings",
-            "buffers",
-            "busy",
-            "done",
-            "layout",
-            "losses",
-            "number",
-            "on_device",
-            "readings",
-        ),
-        *("sampled", "settled", "stepped", "stream", "time", "tray", "values"),
-    )
-
     def __init__(self, number: int, layout: Layout) -> None:
         self.number = number
         self.layout = layout
@@ -51,6 +36,8 @@ class Record:
         """For each optimizer that took part, by id, the ids of its parameters."""
         self.buffers: tuple[dict[int, str], list[Part]] | None = None
         """Norms of batch-norm statistics, and the module that each belongs to."""
+        self.plain: tuple[tuple[Any, ...], list[float]] | None = None
+        """From the short way, in place of losses and readings: how its norms are arranged, and they."""
         self.tray: Tray | None = None
         self.sampled = self.on_device = False
         self.bindings: Any = None

@@ -5,10 +5,13 @@ from __future__ import annotations
 import random
 
 FIRST = (1, 2, 3, 5, 8, 13, 20, 32, 50, 80, 128, 200)
-"""These steps of a run are always sampled: most faults are there from the start."""
-_SHORTEST, _LONGEST = 10, 2000
-_ALLOWANCE = 25e-6
+"""These steps of a run are sampled: most faults are there from the start."""
+_SPARE = (13, 50, 128)
+_CHEAP = 0.015
+"""Once a sample takes longer than this, those of ``_SPARE`` are left out."""
+_ALLOWANCE = 12e-6
 """Seconds per step that sampling may always take, however short the steps are."""
+_SHORTEST, _LONGEST = 10, 2000
 _ELSEWHERE = 2.0
 """What a sample costs in all, with the worker and the store, over its cost to training."""
 
@@ -18,7 +21,7 @@ class Schedule:
 
     def __init__(self, every: int | None, budget: float) -> None:
         self._every, self._budget = every, budget
-        self._next = FIRST[-1]
+        self._next = self._claimed = FIRST[-1]
         self._extra: set[int] = set()
         self._calm_until = self._pressing = 0
         self._pause = 16
@@ -31,9 +34,15 @@ class Schedule:
         """Whether this step is to be sampled."""
         if self._every:
             return count == 1 or count % self._every == 0 or count in self._extra
-        return (
-            count >= self._next or count in self._extra or (count <= FIRST[-1] and count in FIRST)
-        )
+        if count <= FIRST[-1] and count in FIRST:
+            return (
+                count not in _SPARE or min(self._costs, default=0) < _CHEAP or count in self._extra
+            )
+        if self._claimed < self._next <= count:
+            self._claimed = count  # The next step is planned before this one's cost is known.
+        elif count > self._claimed + 2 * _LONGEST:  # That sample was given up.
+            self._claimed = count
+        return count == self._claimed or count in self._extra
 
     def alarm(self, count: int, pressing: bool = False) -> bool:
         """The pulse looks wrong at this step. Unless that is getting common, take a closer look."""

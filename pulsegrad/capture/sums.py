@@ -61,7 +61,7 @@ def _fetch(records: Sequence[Record]) -> Fetched:
     with ExitStack() as stack:
         if stream := records[-1].stream:  # Work on it waits for the kernels that made the values.
             stack.enter_context(torch.cuda.stream(stream))
-        for record in records:
+        for record in [record for record in records if not record.plain]:
             if record.tray:
                 record.tray.jobs = [(f, tuple(map(gathered, v))) for f, v in record.tray.jobs]
                 tensors += [
@@ -113,6 +113,14 @@ class Summer:
         groups: dict[Any, tuple[list[int], list[list[float]]]] = {}
         for row, record in enumerate(records):
             values: Any = record.values
+            if record.plain:
+                rows, cells = groups.get(record.plain[0]) or groups.setdefault(
+                    record.plain[0], ([], [])
+                )
+                rows.append(row)
+                cells.append(record.plain[1])
+                scalars.append(values)
+                continue
             if record.on_device:
                 values = {stat: fetched.number(value) for stat, value in values.items()}
             scale = values.get("loss_scale", 1.0)
@@ -122,7 +130,8 @@ class Summer:
             if losses and not any([loss is None for loss in losses]):  # noqa: C419 (faster)
                 total = sum(map(fetched.number, losses) if record.on_device else losses)
                 values["loss"] = total / scale if scale else float("nan")
-                values["micro_batches"] = len(losses)
+                if len(losses) > 1:
+                    values["micro_batches"] = len(losses)
             flat: list[float] = []
             shape: list[Any] = [*record.stepped.values(), None]
             for reading in record.readings:
@@ -162,7 +171,7 @@ class Summer:
                         [owners[k] for k, v in pairs if not v < np.inf],
                         {"where": "buffer"},
                     )
-        known = np.array([bool(record.readings) for record in records])
+        known = np.array([bool(record.plain or record.readings) for record in records])
         return Batch(records, scalars, numbers, *self._add_up(records, groups), known)
 
     def _add_up(

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence, Set
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,16 +23,16 @@ from pulsegrad.capture.members import Member, read_rates
 from pulsegrad.capture.norms import Plans
 from pulsegrad.capture.numbering import Numbering
 from pulsegrad.capture.objective import Objective
+from pulsegrad.capture.outlet import Outlet
 from pulsegrad.capture.passes import Pass
-from pulsegrad.capture.record import Reading, Record
+from pulsegrad.capture.readings import read_gradients
+from pulsegrad.capture.record import Record
 from pulsegrad.capture.sampler import Sample, Sampler
-from pulsegrad.capture.scaling import Scale, key_of
+from pulsegrad.capture.scaling import Scale
 from pulsegrad.capture.schedule import Schedule
 from pulsegrad.capture.tray import Tray
 from pulsegrad.globs import selector
-from pulsegrad.parts import Probe
 from pulsegrad.records import Note
-from pulsegrad.settings import Settings
 
 _MOST_RECORDS = 20_000
 _COMPILED = Note(
@@ -40,31 +40,6 @@ _COMPILED = Note(
     "activations",
     "activations are not observed under torch.compile; gradients, weights and the loss are",
 )
-
-
-class Outlet(Protocol):
-    """The run that a track works for. It is called on the training thread."""
-
-    settings: Settings
-
-    @property
-    def records(self) -> bool:
-        """False on a rank that only contributes to another's run."""
-
-    def probes(self) -> Sequence[Probe]:
-        """New instances."""
-
-    def bind(self, trainer: object | None) -> Any:
-        """Which tracker runs are live."""
-
-    def stepped(self, alarmed: bool) -> None:
-        """A step has ended. This may raise ``TrainingStopped``."""
-
-    def note(self, note: Note) -> None:
-        """Say what cannot be observed."""
-
-    def fail(self, subject: str, error: BaseException) -> None:
-        """Say that a part is switched off."""
 
 
 class Track:
@@ -94,7 +69,7 @@ class Track:
         self._roots = [weakref.ref(root) for root in roots]
         self._wanted: Callable[[str], bool] = selector(settings.include, settings.exclude)
         self._plans, self._hooks = plans, hooks
-        self._glance, self._objective = alarms.Glance(), Objective()
+        self.glance, self.objective = alarms.Glance(), Objective()
         self._queue: deque[Record] = deque()
         self._lock = threading.Lock()
         self._open: Record | None = None
@@ -149,6 +124,29 @@ class Track:
         """Whether the model is in the mode that it was last trained in."""
         return getattr(self._roots[0](), "training", None) == self._training
 
+    def modes(self) -> tuple[bool, object]:
+        """Whether the model trains, and its last layer that has modes."""
+        witness = self._modal and getattr(self.layout.module(self._modal[-1]), "training", None)
+        return getattr(self._roots[0](), "training", True), witness
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its next step needs no more than a loss and gradient norms."""
+        busy = (
+            self._normalizers
+            or self.sample
+            or self.slow
+            or self.attends
+            or self.rivals
+            or self.shares_optimizer
+        )
+        return not busy and len(self.members) == self.sharding.ranks == 1
+
+    @property
+    def latest(self) -> Record | None:
+        """The record that is still open."""
+        return self._open
+
     def parameters(self, optimizer: Optimizer | None = None) -> list[Tensor]:
         """Those of one optimizer or of all, as far as they are this run's."""
         if optimizer is None:
@@ -187,12 +185,14 @@ class Track:
         if sample := self._finishing if self._open else self.sample:
             self.sampler.before_update(sample, optimizer)
 
-    def _record(self) -> Record:
-        with self._lock:
-            if (record := self._open) is not None and not record.done:
-                record.busy = True
-                return record
-        self.close()
+    def open_record(self, joins: bool = True) -> Record:
+        """The record of the step that is under way, begun if need be."""
+        if (record := self._open) is not None:
+            with self._lock:
+                if joins and not record.done:
+                    record.busy = True
+                    return record
+            self.close()
         self.count += 1
         try:
             number = self.numbering.next()
@@ -226,7 +226,7 @@ class Track:
             self._learn(member, parameters)
         member.ids = plan.ids
         previous = self.numbering.last if self.count else None
-        record = self._record()
+        record = self.open_record()
         record.layout, first = self.layout, not record.stepped
         record.stepped[key] = member.counted or frozenset()
         if member.stateful and not optimizer.state:
@@ -243,19 +243,18 @@ class Track:
                 alarms.record_origin(self._tray(record), *place, optimizer, previous)
         if passes and first:
             size = None if passes[0].terms is None else min(item.terms or 0 for item in passes)
-            for name, data in self._objective.events(size, self.rivals):
+            for name, data in self.objective.events(size, self.rivals):
                 self._tray(record).event(name, (), data)
         read_rates(optimizer, record.values, len(self.members) == 1 or pytorch.graph_task() != -1)
         if scale:
             record.values["loss_scale"] = scale.value
             record.values["skipped"] = record.values.get("skipped", 0.0) + scale.skipped
         if member.counted and self.reads:
-            readings = _readings(optimizer, parameters, self._plans, clips, scale)
+            readings = read_gradients(optimizer, parameters, self._plans, clips, scale)
             record.readings += readings
-            self._training = getattr(self._roots[0](), "training", True)
-            witness = self._modal and getattr(self.layout.module(self._modal[-1]), "training", None)
-            changed = self._glance.changed(key, (self._training, witness), record.values.get("lr"))
-            if (self._glance.odd(key, readings) or changed) and self.records:
+            self._training = (modes := self.modes())[0]
+            changed = self.glance.changed(key, modes, record.values.get("lr"))
+            if (self.glance.odd(key, readings) or changed) and self.records:
                 self._alarmed = self.schedule.alarm(self.count, pressing=changed)
                 if self._alarmed and first and not (self._finishing or in_closure):
                     self._finishing = self.sampler.begin(self.layout, record.number, hooks=False)
@@ -300,6 +299,16 @@ class Track:
         if not record.settled and record.stepped.keys() >= self._expected:
             self._settle(record)
         record.busy = False
+
+    def after_plain_update(self) -> None:
+        """The same, for a step that took the short way."""
+        record, now = self._open, time.perf_counter()
+        assert record is not None
+        record.values["step_time"], self._ended = now - self._ended, now
+        record.bindings, record.time = self.outlet.bind(self.numbering.trainer), time.time()
+        self._open, record.busy, record.done = None, False, True
+        if self.schedule.due(self.count + 1):
+            self._arm()
 
     def _arm(self) -> None:
         self.refresh()
@@ -366,27 +375,3 @@ class Track:
                     record.done = True
                 found.append(self._queue.popleft())
         return found
-
-
-def _readings(
-    optimizer: Optimizer,
-    parameters: list[Tensor],
-    plans: Plans,
-    clips: Sequence[Clip],
-    scale: Scale | None,
-) -> list[Reading]:
-    """Gradient norms from before any clipping."""
-    readings, plan = [], plans.get(parameters)
-    for clip in clips:
-        if id(optimizer) in clip.used or clip.ids.isdisjoint(plan.ids):
-            continue
-        clip.used.add(id(optimizer))
-        readings.append(
-            Reading(clip.parts, bool(scale) and key_of(optimizer) not in clip.unscaled, clip)
-        )
-        if clip.ids >= plan.ids:
-            return readings
-        parameters = [parameter for parameter in parameters if id(parameter) not in clip.ids]
-        plan = plans.get(parameters)
-    parts = plan.read([parameter.grad for parameter in parameters])
-    return [*readings, Reading(parts, bool(scale and scale.applies))]

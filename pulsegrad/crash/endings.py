@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from pulsegrad._private.python import child_exit_code
+from pulsegrad._private.python import child_exit_code, when_child_ends
 from pulsegrad.records import Status
 from pulsegrad.store import evidence, paths
 from pulsegrad.swap import swap
@@ -69,6 +69,10 @@ class Endings:
                 self.error = args.exc_value
             hook(args)
 
+        def child_ends(error: BaseException | None) -> None:
+            self.error = error or self.error
+
+        undo.callback(when_child_ends(child_ends))
         swap(undo, sys, "exit", leave)
         swap(undo, threading, "excepthook", thread_failed)
 

@@ -114,14 +114,15 @@ class Guard:
             text = json.dumps(about | {"job": job if size > 1 else None})
             paths.write_whole(self._folder / evidence.PROCESS, text)
 
-    def attach(self) -> dict[str, str]:
-        """A run has begun. Returns its artifacts."""
+    def attach(self, run: Path | None) -> dict[str, str]:
+        """A run has begun, in this folder. Returns its artifacts."""
         if not self._begun:
             self._begin()
         if self._folder is None:
             return {}
-        with suppress(OSError):
-            (self._folder / evidence.HAS_RUN).touch()
+        if not (marker := self._folder / evidence.HAS_RUN).exists():
+            with suppress(OSError):
+                paths.write_whole(marker, run.name if run else "")
         return {"evidence": str(self._folder), **evidence.artifacts(self._folder)}
 
     def artifacts(self, status: Status) -> dict[str, str]:
@@ -256,7 +257,8 @@ class Guard:
             self._note_progress()
             self.save_trace()
         # A handler of the user's may end the run in its own way, within a few steps.
-        if evidence.written(self._folder / evidence.SIGTERM) > self._times[0]:
+        # A file's time is a little coarse.
+        if evidence.written(self._folder / evidence.SIGTERM) > max(0.0, self._times[0] - 0.02):
             return Status.TERMINATED, "SIGTERM"
         return status, why
 
@@ -272,7 +274,8 @@ class Guard:
         with self._part("the crash guard"):
             self._undo.close()
         if self._folder and self._heartbeat:
-            self.attach()  # Whoever reads it later must not take it for a death.
+            with suppress(OSError):  # Whoever reads it later must not take it for a death.
+                (self._folder / evidence.HAS_RUN).write_text("")
             self._heartbeat.close()
             if not (keep or self._keep):
                 shutil.rmtree(self._folder, ignore_errors=True)

@@ -52,7 +52,10 @@ class Rescue:
         faulthandler.disable()
         for number, saved in self._saved.items():
             self._libc.sigaction(int(number), None, saved)
-            self._libc.signal(int(number), self._libc.sleep)
+            # A fault comes again when the handler returns, and must then be fatal. A second
+            # thread's abort must be parked like the first.
+            install = self._libc.sysv_signal if number is signal.SIGSEGV else self._libc.signal
+            install(int(number), self._libc.sleep)
         stacks.enable()
 
     def _restore(self, stacks_too: bool = True) -> None:

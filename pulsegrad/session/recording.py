@@ -97,7 +97,7 @@ class Recording:
 
     def report(self, findings: Sequence[Finding], kinds: Sequence[Kind]) -> None:
         """Take findings from outside the detectors. Any thread may call it."""
-        self.feed.update(artifacts=self.runtime.guard.attach())
+        self.feed.update(artifacts=self.runtime.guard.attach(self.feed.run.dir))
         self.feed.report(findings, kinds)
 
     def _begin(self) -> None:
@@ -123,7 +123,7 @@ class Recording:
             self._ranks = (Follower if rank else Leader)(self._exchange, sharding, self.note)
         if self.records:
             self.feed.join_trackers()
-            self.feed.update(artifacts=self.runtime.guard.attach())
+            self.feed.update(artifacts=self.runtime.guard.attach(self.feed.run.dir))
 
     def stepped(self, alarmed: bool) -> None:
         assert self.track is not None
@@ -196,7 +196,11 @@ class Recording:
             if feed.opened or everything:
                 up_to = None if everything and not waiting else feed.run.last_step
                 if (logged := self.logbook.take(up_to, feed.run.model)) is not None:
-                    changes = {} if feed.opened else {"artifacts": self.runtime.guard.attach()}
+                    changes = (
+                        {}
+                        if feed.opened
+                        else {"artifacts": self.runtime.guard.attach(self.feed.run.dir)}
+                    )
                     feed.submit(logged, None, **changes)
             if self._ranks and (events := self._ranks.comparisons(feed.run.model)):
                 feed.submit(Window(events=events, model=feed.run.model), None, **changes)

@@ -73,6 +73,7 @@ class Runtime:
     ) -> Session:
         """Give a model a run."""
         with self.observer.lock:
+            self.observer.expect_changes()
             inner = next(named_modules(model))[1]
             for recording in self._recordings:
                 track = recording.track
@@ -267,7 +268,7 @@ class Runtime:
         self._cancel_exit()
         failed = ending[0] is not Status.COMPLETED
         if failed and self.records and not self.latest.closed:
-            self.latest.feed.announce(artifacts=self.guard.attach())
+            self.latest.feed.announce(artifacts=self.guard.attach(self.latest.feed.run.dir))
         deadline = self._end(self._recordings, ending)
         self.observer.close()
         self.worker.close(deadline)

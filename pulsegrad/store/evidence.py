@@ -21,6 +21,7 @@ FLIGHT = "flight.json"
 PROGRESS = "progress.json"
 """A rank's latest step. The run itself has that of the rank that records it."""
 HAS_RUN = "has-run"
+"""Names the folder of the first run. It is emptied once that run is known to be stored."""
 EXIT_CODE = "exit-code"
 """In a run's folder: one byte, written by the C library after Python has finished."""
 

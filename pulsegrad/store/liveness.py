@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import socket
 import sqlite3
 import sys
@@ -12,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pulsegrad.records import Run, Status
-from pulsegrad.store import evidence, paths
+from pulsegrad.store import evidence, paths, schema
 from pulsegrad.store.writer import RunWriter
 
 LOCK = "alive"
@@ -107,12 +108,25 @@ def adopt_orphans(root: Path) -> None:
     """Make runs of the processes that died before their first step."""
     with suppress(OSError):
         for folder in paths.processes_folder(root).iterdir():
-            if (folder / evidence.HAS_RUN).exists():
+            if (marker := folder / evidence.HAS_RUN).exists() and not evidence.written(marker):
                 continue
             process = evidence.read_process(folder)
             if process and process.records and last_seen(folder, process.host) is not None:
                 with suppress(OSError, sqlite3.Error):
-                    _adopt(root, process)
+                    if not _is_stored(root, evidence.read_text(marker)):
+                        _adopt(root, process)
+                    marker.write_text("")
+
+
+def _is_stored(root: Path, name: str) -> bool:
+    """A process may die between its first step and its first write."""
+    if not name or not (folder := paths.runs_folder(root) / Path(name).name).exists():
+        return False
+    with closing(sqlite3.connect(folder / schema.FILE)) as db:  # A damaged one raises, and stays.
+        if schema.version(db) and db.execute("SELECT 1 FROM run LIMIT 1").fetchone():
+            return True
+    shutil.rmtree(folder)
+    return False
 
 
 def _adopt(root: Path, process: evidence.Process) -> None:
@@ -135,4 +149,3 @@ def _adopt(root: Path, process: evidence.Process) -> None:
     )
     with closing(RunWriter(paths.run_folder(root, run.id, run.started))) as writer:
         writer.write(run)
-    (process.folder / evidence.HAS_RUN).touch()

@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
-from itertools import repeat
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -116,15 +116,24 @@ class RunWriter:
             known[name] = self._db.execute(query, row).fetchone()[0]
         return known[name]
 
+    def _insert(self, table: str, rows: Iterable[tuple[Any, ...]]) -> None:
+        """Many rows to a statement: each statement trades the GIL with the training thread."""
+        waiting, done = list(rows), 0
+        for size in (192, 48, 12, 3, 1):  # Few sizes, so that the statements stay prepared.
+            while len(waiting) - done >= size:
+                marks = ",".join([f"({','.join('?' * len(waiting[0]))})"] * size)
+                values = list(chain.from_iterable(waiting[done : (done := done + size)]))
+                self._db.execute(f"INSERT OR REPLACE INTO {table} VALUES {marks}", values)
+
     def _write_window(self, window: Window) -> None:
         many = self._db.executemany
-        many(
-            "INSERT OR REPLACE INTO steps VALUES (?, ?, ?)",
+        self._insert(
+            "steps",
             zip(window.steps.tolist(), window.times.tolist(), window.sampled.tolist(), strict=True),
         )
         for stat, series in window.run_stats.items():
-            many(
-                "INSERT OR REPLACE INTO run_stats VALUES (?, ?, ?)",
+            self._insert(
+                "run_stats",
                 zip(repeat(encodable(stat)), series.steps.tolist(), _cells(series.values)),
             )
         for stat, table in window.module_stats.items():
@@ -146,8 +155,8 @@ class RunWriter:
     def _write_table(self, stat: str, table: Table) -> None:
         ids = np.array([self._id("modules", name) for name in table.modules], dtype=np.int64)
         rows, columns = np.nonzero(table.observed)
-        self._db.executemany(
-            "INSERT OR REPLACE INTO module_values VALUES (?, ?, ?, ?)",
+        self._insert(
+            "module_values",
             zip(
                 repeat(self._id("stats", stat)),
                 table.steps[rows].tolist(),

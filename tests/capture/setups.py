@@ -10,7 +10,7 @@ from torch.utils import checkpoint
 
 from tests.helpers import batch, loss_of, mlp
 
-STEPS = 14
+STEPS = 18
 SETUPS = {}
 
 
@@ -107,6 +107,29 @@ def validation_and_saliency_between_steps(truth):
         model.train()
 
     return plain(truth, nn.Sequential(mlp(), nn.BatchNorm1d(3), nn.Dropout(0.1)), after_step=look)
+
+
+@setup
+def plain_steps_with_surprises(truth):
+    """Small steps take a short way, which each of these must leave."""
+    model, other = mlp(), mlp()
+    optimizer, (x, y) = torch.optim.SGD(model.parameters(), 0.05), batch(64)
+    for step in range(1, 80):
+        losses = [F.cross_entropy(model(x), y) for _ in range(2 if step in (25, 40) else 1)]
+        for loss in losses:
+            if step == 40:
+                optimizer.zero_grad(set_to_none=False)
+            loss.backward()
+        if step == 45:
+            (0 * loss_of(other)).backward()
+        if step == 70:
+            model[0].bias.grad = None
+        truth.add(losses[-1] if step == 40 else sum(losses), model)
+        if step == 65:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+    return [model]
 
 
 @setup

@@ -74,7 +74,7 @@ def test_ctrl_c():
         ("sys.exit(3)", 3, "crashed", "exit code 3"),
         ("raise SystemExit(4)", 4, "crashed", "exit code 4"),
         ("try: sys.exit(5)\nexcept SystemExit: pass", 0, "completed", None),
-        ("import signal; signal.raise_signal(2)", -2, "interrupted", "KeyboardInterrupt"),
+        ("raise KeyboardInterrupt", -2, "interrupted", "KeyboardInterrupt"),
     ],
 )
 def test_how_a_script_ends(ending, code, status, error):

@@ -1,0 +1,37 @@
+"""One optimizer's gradient norms, taken now or kept from just before clipping."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pulsegrad.capture.clipping import Clip
+from pulsegrad.capture.norms import Plans
+from pulsegrad.capture.record import Reading
+from pulsegrad.capture.scaling import Scale, key_of
+
+
+def read_gradients(
+    optimizer: Optimizer,
+    parameters: list[Tensor],
+    plans: Plans,
+    clips: Sequence[Clip],
+    scale: Scale | None,
+) -> list[Reading]:
+    """Gradient norms from before any clipping."""
+    readings, plan = [], plans.get(parameters)
+    for clip in clips:
+        if id(optimizer) in clip.used or clip.ids.isdisjoint(plan.ids):
+            continue
+        clip.used.add(id(optimizer))
+        readings.append(
+            Reading(clip.parts, bool(scale) and key_of(optimizer) not in clip.unscaled, clip)
+        )
+        if clip.ids >= plan.ids:
+            return readings
+        parameters = [parameter for parameter in parameters if id(parameter) not in clip.ids]
+        plan = plans.get(parameters)
+    parts = plan.read([parameter.grad for parameter in parameters])
+    return [*readings, Reading(parts, bool(scale and scale.applies))]
