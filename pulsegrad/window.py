@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from types import MappingProxyType
 from typing import Any
 
@@ -249,7 +250,7 @@ class Window:
     def samples(self) -> tuple[Step, ...]:
         """The sampled steps alone, which is much quicker than iterating over all."""
         found = []
-        for number in self.steps[self.sampled].tolist():
+        for number in compress(self.steps.tolist(), self.sampled.tolist()):
             values = {}
             for stat, series in self.run_stats.items():
                 row = series.steps.searchsorted(number)

@@ -77,7 +77,7 @@ def assemble(batch: Batch, known: Map | None) -> Window:
     """The window that detectors and sinks see."""
     records, modules = batch.records, batch.layout.info.modules
     steps = [record.number for record in records]
-    names = [modules[place].name for place in batch.places]
+    names = [modules[place].name for place in batch.places.tolist()]
     run_stats = _run_stats(steps, batch.scalars)
     totals: Floats = batch.squares.sum(axis=1)
     applied = np.array([not values.get("skipped") for values in batch.scalars])

@@ -35,7 +35,7 @@ def is_leaf(node: Node) -> bool:
 def first_leaf(node: Node) -> Tensor | None:
     """One tensor that will get a gradient, found by following first inputs. The quickest walk."""
     while edges := node.next_functions:
-        for node, _ in edges:  # noqa: B007
+        for node, _ in edges:
             if node is not None:
                 break
         else:

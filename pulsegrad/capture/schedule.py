@@ -6,8 +6,10 @@ import random
 
 FIRST = (1, 2, 3, 5, 8, 13, 20, 32, 50, 80, 128, 200)
 """These steps of a run are sampled: most faults are there from the start."""
+_TINY_TOO = (160, 250, 300, 400)
+"""And these, while a sample takes under a third of ``_CHEAP``."""
 _SPARE = (13, 50, 128)
-_CHEAP = 0.015
+_CHEAP = 0.01
 """Once a sample takes longer than this, those of ``_SPARE`` are left out."""
 _ALLOWANCE = 12e-6
 """Seconds per step that sampling may always take, however short the steps are."""
@@ -38,6 +40,8 @@ class Schedule:
             return (
                 count not in _SPARE or min(self._costs, default=0) < _CHEAP or count in self._extra
             )
+        if count in _TINY_TOO and min(self._costs, default=0) < _CHEAP / 3:
+            return True
         if self._claimed < self._next <= count:
             self._claimed = count  # The next step is planned before this one's cost is known.
         elif count > self._claimed + 2 * _LONGEST:  # That sample was given up.

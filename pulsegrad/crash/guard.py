@@ -30,7 +30,7 @@ from pulsegrad.store import evidence, paths
 from pulsegrad.store.liveness import Heartbeat
 from pulsegrad.text import describe
 
-_CALM, _ALERT = 0.25, 0.05
+_CALM, _ALERT = 0.4, 0.05
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 
 
@@ -174,8 +174,9 @@ class Guard:
 
     def _watch(self) -> None:
         seen, quiet, last, asked = 0, 0.0, time.monotonic(), 0.0
+        watch_after = min(5.0, self._stall.floor / 4)
         with self._part("the crash guard"):
-            while not self._closed.wait(_ALERT if self._rescue or quiet > 1 else _CALM):
+            while not self._closed.wait(_ALERT if self._rescue or quiet > watch_after else _CALM):
                 assert self._heartbeat and self._folder
                 # A suspended process has not stalled.
                 elapsed, last = min(time.monotonic() - last, 1.0), time.monotonic()

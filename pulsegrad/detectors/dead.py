@@ -46,6 +46,8 @@ class Watch:
     modules: dict[str, History] = field(default_factory=dict)
     clock: int = 0
     _begun: bool = False
+    _covers: tuple[str, ...] | None = None
+    """The columns of a table that had all these modules."""
     _silent: set[str] = field(default_factory=set)
     _model: ModelInfo | None = None
     _names: list[str] = field(default_factory=list)
@@ -53,7 +55,7 @@ class Watch:
     def follow(self, window: Window, adapters: bool) -> Iterator[tuple[int, int, bool]]:
         """Goes through a window, yielding step, clock and whether to judge, where it matters."""
         if window.model is not self._model:
-            self._model = window.model
+            self._model, self._covers = window.model, None
             self._names = [
                 m.name for m in window.model.modules if m.trainable and bool(m.adapter) == adapters
             ]
@@ -61,12 +63,17 @@ class Watch:
             self._silent &= self.modules.keys()
         table, rates = window.table("grad_norm"), window.series("lr")
         skips = window.series("skipped")
+        lively = not self._names or (self._covers == table.modules and table.values.min() > 0)
+        if lively and not self._silent and not len(skips) and all(rates.values.tolist()):
+            self.clock += len(window)  # The usual case, in which every module has a gradient.
+            return
         idle = np.union1d(rates.steps[rates.values == 0], skips.steps[skips.values > 0])
         clocks = self.clock + np.cumsum(~np.isin(window.steps, idle))
         self.clock = int(clocks[-1]) if len(clocks) else self.clock
         if not self._names or not len(table) or not len(window):
             return
         place = {name: index for index, name in enumerate(table.modules)}
+        self._covers = table.modules if place.keys() >= set(self._names) else None
         columns = [place.get(name, len(place)) for name in self._names]
         seen = np.pad(table.observed, ((0, 0), (0, 1)))[:, columns]
         quiet = ~seen | (np.pad(table.values, ((0, 0), (0, 1)))[:, columns] == 0)

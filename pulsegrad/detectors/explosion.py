@@ -64,7 +64,7 @@ class GradExplosion(Detector):
 
     def __post_init__(self) -> None:
         self._optimizer, self._objective = Changes("optimizer_started"), Changes("objective")
-        self._before: dict[str, float] = {}
+        self._before = Table(), 0
         self._calm_step = -1
         self._last: int | None = None
         self._worst = 0.0
@@ -103,7 +103,8 @@ class GradExplosion(Detector):
             if self._last is not None and step - self._last >= _CALM:
                 yield ended(self.name, self._last)
                 self._last = None
-        self._before = _row(table, self._calm_step) or self._before
+        if len(table) and table.steps[0] <= self._calm_step:
+            self._before = table, self._calm_step
 
     def _leaps(self, step: int, level: float) -> bool:
         self._objective.passed(step)
@@ -131,7 +132,7 @@ class GradExplosion(Detector):
             self._lowest = min(self._lowest, self._mean)
 
     def _report(self, step: int, norm: float, table: Table) -> Finding | None:
-        now, before = _row(table, step), _row(table, self._calm_step) or self._before
+        now, before = _row(table, step), _row(table, self._calm_step) or _row(*self._before)
         others = math.hypot(*(norm for name, norm in now.items() if name in before))
         if before and now.keys() - before.keys() and others < 3 * math.exp(self._peak):
             self._restart()  # The leap is all in layers that have just been thawed.

@@ -85,10 +85,16 @@ class GradVanishing(Sampled):
 
     def _with_time(self, window: Window) -> Iterator[Finding]:
         norms, losses = window.series("grad_norm"), window.series("loss")
-        steps, own, other = np.intersect1d(norms.steps, losses.steps, True, True)
-        kept = np.isfinite(norms.values[own] + losses.values[other])
-        blocks = self._norms.feed(Series(steps[kept], norms.values[own][kept]))
-        beside = [*self._losses.feed(Series(steps[kept], losses.values[other][kept]))]
+        if norms.steps.tobytes() != losses.steps.tobytes() or not math.isfinite(
+            sum(norms.values.tolist()) + sum(losses.values.tolist())
+        ):
+            steps, own, other = np.intersect1d(norms.steps, losses.steps, True, True)
+            kept = np.isfinite(norms.values[own] + losses.values[other])
+            norms, losses = (
+                Series(steps[kept], norms.values[own][kept]),
+                Series(steps[kept], losses.values[other][kept]),
+            )
+        blocks, beside = self._norms.feed(norms), [*self._losses.feed(losses)]
         for (numbers, values), (_, loss) in zip(blocks, beside, strict=True):
             level, mean = median(values), abs(median(loss))
             self._first_loss = (

@@ -63,10 +63,10 @@ class LrZero(Detector):
         for stat, series in window.run_stats.items():
             if stat == "lr" or (stat.startswith("lr_group_") and stat != "lr_group_0"):
                 group = self._groups.setdefault(stat, _Group())
-                if group.since is None and series.values.min() > 1e-5 * max(
-                    group.peak, series.values.max()
+                if group.since is None and min(rates := series.values.tolist()) > 1e-5 * max(
+                    group.peak, *rates
                 ):
-                    group.peak = max(group.peak, float(series.values.max()))
+                    group.peak = max(group.peak, *rates)
                 else:
                     found += self._follow(stat, group, window)
         yield from sorted(found, key=lambda finding: finding.last_step)

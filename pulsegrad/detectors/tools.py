@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from pulsegrad.parts import Detector
 from pulsegrad.records import Finding, ModelInfo
 from pulsegrad.text import count
@@ -62,9 +60,14 @@ class Blocks:
 
     def feed(self, series: Series) -> Iterator[tuple[list[int], list[float]]]:
         """The steps and values of each block that these complete."""
-        finite = np.isfinite(series.values)
-        self._steps += series.steps[finite].tolist()
-        self._values += series.values[finite].tolist()
+        steps, values = series.steps.tolist(), series.values.tolist()
+        if not math.isfinite(sum(values)):
+            steps = [
+                step for step, value in zip(steps, values, strict=True) if math.isfinite(value)
+            ]
+            values = list(filter(math.isfinite, values))
+        self._steps += steps
+        self._values += values
         whole = len(self._steps) - len(self._steps) % self._size
         steps, values = self._steps[:whole], self._values[:whole]
         del self._steps[:whole], self._values[:whole]
@@ -116,32 +119,32 @@ class Course:
 
     def __init__(self) -> None:
         self._first, self._peak = math.nan, 0.0
-        self._loss, self._rate = Series(), Series()
+        self._losses: list[float] = []
+        self._rates: list[float] = []
+        self._window = Window()
 
     def feed(self, window: Window) -> None:
         """Take a window, before asking about its steps."""
+        before, self._window = self._window, window
+        rates = before.series("lr").values.tolist()
+        self._losses = self._losses[-20:] + before.series("loss").values[-20:].tolist()
+        self._rates, self._peak = self._rates[-1:] + rates[-1:], max([self._peak, *rates])
+        if math.isnan(self._first) and len(losses := window.series("loss").values):
+            self._first = abs(float(losses[0])) or 1.0
 
-        def joined(old: Series, new: Series) -> Series:
-            return Series(
-                np.append(old.steps[-20:], new.steps), np.append(old.values[-20:], new.values)
-            )
-
-        self._peak = max(self._peak, self._rate.values.max(initial=0.0))
-        self._loss = joined(self._loss, window.series("loss"))
-        self._rate = joined(self._rate, window.series("lr"))
-        if math.isnan(self._first) and len(self._loss):
-            self._first = abs(self._loss.values[0]) or 1.0
+    def _until(self, stat: str, step: int) -> list[float]:
+        series = self._window.series(stat)
+        values: list[float] = series.values[: series.steps.searchsorted(step, "right")].tolist()
+        return values
 
     def at(self, step: int) -> Progress:
         """For a step of the latest window."""
-        losses = self._loss.values[self._loss.steps <= step][-20:]
-        rates = self._rate.values[self._rate.steps <= step]
-        left = float(np.abs(losses).mean() / self._first) if len(losses) else 1.0
+        losses = (self._losses + self._until("loss", step))[-20:]
+        rates = self._rates + self._until("lr", step)
+        left = sum(map(abs, losses)) / len(losses) / self._first if losses else 1.0
         if len(rates) < 2:
-            return Progress(left, not len(self._rate))
-        return Progress(
-            left, bool(rates[-2] >= rates[-1] >= 0.5 * max(self._peak, rates.max()) > 0)
-        )
+            return Progress(left, not rates)
+        return Progress(left, rates[-2] >= rates[-1] >= 0.5 * max(self._peak, *rates) > 0)
 
 
 class Streaks:

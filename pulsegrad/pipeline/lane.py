@@ -72,7 +72,8 @@ class Lane:
     def send_stats(self, run: Run, window: Window, binding: object) -> int:
         """Queue a window. Returns how many steps lost statistics to make room."""
         if "pulsegrad_stats" not in self._hooks:
-            self.send("", run, binding)
+            if "pulsegrad_flush" in self._hooks:
+                self.send("", run, binding)
             return 0
         lost = 0
         with self._changed:
@@ -139,7 +140,7 @@ class Lane:
         while True:
             with self._changed:
                 if not (self._queue or self._waiters or self._closed):
-                    self._changed.wait(_IDLE_SECONDS)
+                    self._changed.wait(_IDLE_SECONDS if "pulsegrad_flush" in self._hooks else None)
                 burst, waiters, self._waiters = len(self._queue), self._waiters, []
                 closing = self._closed
             for _ in range(burst):

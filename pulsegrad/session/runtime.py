@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from pulsegrad.session.api import Session
 
 EXIT_SECONDS = 9.0
+_channels = itertools.count()
 
 
 class Runtime:
@@ -43,7 +44,7 @@ class Runtime:
         self._name = settings.name or describe.script_name()
         self._recordings: tuple[Recording, ...] = ()
         self._numbers = itertools.count(2)
-        self._trained = 0.0
+        self._trained = self._start_up = 0.0
         self._lock = threading.RLock()
         self.guard = crash.Guard(settings, self, self._name, describe.command())
         self.primary = self.latest = self._add(settings, self._name, None)
@@ -115,17 +116,14 @@ class Runtime:
     def overhead(self) -> float | None:
         """Our time on all threads, over the time that training would have taken without us."""
         steps = max((r.trained for r in self._recordings), default=0.0) + self._trained
-        taken = self.observer.seconds + sum(
-            r.track.sampler.hook_seconds for r in self._recordings if r.track
-        )
+        taken = self.observer.seconds - self._start_up
+        taken += sum(r.track.sampler.hook_seconds for r in self._recordings if r.track)
         ours = taken + self.worker.cpu_seconds + self.hub.cpu_seconds
         return ours / (steps - taken) if steps > 2 * taken > 0 else None
 
-    _channels = itertools.count()
-
     def next_channel(self) -> int:
         """The same number on every rank, since all run one script."""
-        return next(Runtime._channels)
+        return next(_channels)
 
     # What the observer calls.
 
@@ -159,6 +157,7 @@ class Runtime:
         """On the training thread, after each step of any run."""
         self.latest = recording
         if first:
+            self._start_up = self._start_up or self.observer.seconds  # Finding the model.
             self.worker.wake()
         self.guard.step(number)
 

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-_PERIOD = 0.5
+_PERIOD = 0.6
 _RANKS_PATIENCE = 3.0
 
 

@@ -33,7 +33,7 @@ def _with_tables(window: Window, tables: dict[str, Table]) -> Window:
         run_stats=window.run_stats,
         module_stats=tables,
         events=window.events,
-        histograms=window.histograms if tables else (),
+        histograms=window.histograms,
     )
 
 
@@ -83,10 +83,13 @@ class SqliteSink(Sink):
     def pulsegrad_stats(self, run: Run, window: Window) -> None:
         record, tables = self._records[run.id], dict(window.module_stats)
         if pulse := tables.get("grad_norm"):
-            keep = record.near_marks(pulse.steps)
-            if window.sampled.any():
-                keep |= np.isin(pulse.steps, window.steps[window.sampled])
-            tables["grad_norm"] = pulse.rows(keep)
+            sampled = [step.number for step in window.samples]
+            if sampled or record.marks:
+                tables["grad_norm"] = pulse.rows(
+                    record.near_marks(pulse.steps) | np.isin(pulse.steps, sampled)
+                )
+            else:
+                del tables["grad_norm"]
             record.recent.append(pulse)
             record.recent_cells += pulse.values.size + 100
             while record.recent_cells > _RECENT_CELLS and len(record.recent) > 3:

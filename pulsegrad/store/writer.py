@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ class RunWriter:
         self._forget()
 
     def _forget(self) -> None:
+        self._artifacts: object = None
         self._written: dict[str, object] = {}
         self._model: ModelInfo | None = None
         self._ids: dict[str, dict[str, int]] = {"modules": {}, "stats": {}}
@@ -81,10 +83,12 @@ class RunWriter:
     def _write_run(self, run: Run) -> None:
         values = {key: getattr(run, key) for key in _RUN_KEYS}
         values["model"] = {"type": run.model.type, "optimizers": run.model.optimizers}
-        # Relative to the run, so that a store can be moved or mounted elsewhere.
-        values["artifacts"] = {
-            key: os.path.relpath(path, self._folder) for key, path in run.artifacts.items()
-        }
+        if run.artifacts is self._artifacts and self._written:
+            values["artifacts"] = self._written["artifacts"]
+        else:  # Relative to the run, so that a store can be moved or mounted elsewhere.
+            relative = partial(os.path.relpath, start=self._folder)
+            values["artifacts"] = {key: relative(path) for key, path in run.artifacts.items()}
+        self._artifacts = run.artifacts
         changed = [
             (key, dumps(value))
             for key, value in values.items()
@@ -119,7 +123,7 @@ class RunWriter:
     def _insert(self, table: str, rows: Iterable[tuple[Any, ...]]) -> None:
         """Many rows to a statement: each statement trades the GIL with the training thread."""
         waiting, done = list(rows), 0
-        for size in (192, 48, 12, 3, 1):  # Few sizes, so that the statements stay prepared.
+        for size in (192, 48, 16, 8, 4, 2, 1):  # Few sizes, so that the statements stay prepared.
             while len(waiting) - done >= size:
                 marks = ",".join([f"({','.join('?' * len(waiting[0]))})"] * size)
                 values = list(chain.from_iterable(waiting[done : (done := done + size)]))
@@ -131,11 +135,13 @@ class RunWriter:
             "steps",
             zip(window.steps.tolist(), window.times.tolist(), window.sampled.tolist(), strict=True),
         )
-        for stat, series in window.run_stats.items():
-            self._insert(
-                "run_stats",
-                zip(repeat(encodable(stat)), series.steps.tolist(), _cells(series.values)),
-            )
+        self._insert(
+            "run_stats",
+            chain.from_iterable(
+                zip(repeat(encodable(stat)), series.steps.tolist(), _cells(series.values))
+                for stat, series in window.run_stats.items()
+            ),
+        )
         for stat, table in window.module_stats.items():
             self._write_table(stat, table)
         if window.events:
