@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import pulsegrad as pug
-from benchmarks.detection import faulty, healthy, tasks  # noqa: F401 (they register the cases)
+from benchmarks.detection import faulty, healthy, tasks, unstable  # noqa: F401 (the cases)
 from benchmarks.detection.case import CASES
 from pulsegrad import testing
 from pulsegrad.detectors import pulsegrad_detectors

@@ -10,7 +10,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import pulsegrad as pug
-from tests.capture.setups import SETUPS
+from tests.capture.model_setups import SETUPS
 from tests.helpers import stored_runs, warnings_of
 
 
