@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pulsegrad.detectors.tools import Changes, Course, Sampled, ended, events, others, pairs
+from pulsegrad.detectors.tools import Changes, Paced, ended, events, others, pairs
 from pulsegrad.parts import Detector
 from pulsegrad.records import Finding, Kind, ModelInfo
 from pulsegrad.text import number
@@ -24,7 +24,7 @@ def _share(values: Mapping[str, float], model: ModelInfo, above: float) -> float
 
 
 @dataclass
-class GradUnderflow(Sampled):
+class GradUnderflow(Paced):
     """fp16 gradients at the bottom of their range."""
 
     fraction: float = 0.5
@@ -45,16 +45,9 @@ class GradUnderflow(Sampled):
         ),
     )
 
-    def __post_init__(self) -> None:
-        self._course = Course()
-
-    def observe(self, window: Window) -> Iterator[Finding]:
-        self._course.feed(window)
-        return super().observe(window)
-
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         shares = step.modules("grad_underflow_frac")
-        if not shares or self._course.at(step.number).loss_left < 0.1:
+        if not shares or self.course.at(step.number).loss_left < 0.1:
             return {}
         # Under a large scale, a gradient of all zeros has some other cause.
         if step.values.get("loss_scale", 1) > 64 and not any(
@@ -78,7 +71,7 @@ class GradUnderflow(Sampled):
 
 
 @dataclass
-class UpdatesLost(Sampled):
+class UpdatesLost(Paced):
     """Half-precision weights that their updates cannot move."""
 
     fraction: float = 0.95
@@ -98,18 +91,11 @@ class UpdatesLost(Sampled):
         ),
     )
 
-    def __post_init__(self) -> None:
-        self._course = Course()
-
-    def observe(self, window: Window) -> Iterator[Finding]:
-        self._course.feed(window)
-        return super().observe(window)
-
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         halves = {info.name for info in model.modules if info.dtype in ("bfloat16", "float16")}
         if (
             not halves
-            or not (progress := self._course.at(step.number)).full_rate
+            or not (progress := self.course.at(step.number)).full_rate
             or progress.loss_left < 0.1
         ):
             return {}
@@ -186,7 +172,7 @@ class LossScaleCollapse(Detector):
 
 
 @dataclass
-class AdamEpsilon(Sampled):
+class AdamEpsilon(Paced):
     """An eps that is too large for the gradients, or too small for the dtype."""
 
     fraction: float = 0.8
@@ -207,10 +193,9 @@ class AdamEpsilon(Sampled):
     )
 
     def __post_init__(self) -> None:
-        self._course, self._optimizer = Course(), Changes("optimizer_started")
+        self._optimizer = Changes("optimizer_started")
 
     def observe(self, window: Window) -> Iterator[Finding]:
-        self._course.feed(window)
         self._optimizer.feed(window)
         for event in events(window, "optimizer_started"):
             halves = [
@@ -234,7 +219,7 @@ class AdamEpsilon(Sampled):
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         self._optimizer.passed(step.number)
         shares = step.modules("adam_eps_frac")
-        if not shares or self._course.at(step.number).loss_left < 0.3:
+        if not shares or self.course.at(step.number).loss_left < 0.3:
             return {}
         return {"": _share(shares, model, self.fraction) > self.fraction}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pulsegrad.parts import Detector
@@ -214,3 +215,16 @@ class Sampled(Detector):
             self._open.difference_update(cleared)
             if cleared and not self._open:
                 yield ended(self.name, step.number)
+
+
+class Paced(Sampled):
+    """One that also asks how far training has come."""
+
+    @cached_property
+    def course(self) -> Course:
+        """Fed with each window before it is judged."""
+        return Course()
+
+    def observe(self, window: Window) -> Iterator[Finding]:
+        self.course.feed(window)
+        return super().observe(window)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from pulsegrad.detectors.tools import LAYERS, Changes, Course, Sampled, layers, others
+from pulsegrad.detectors.tools import LAYERS, Changes, Paced, Sampled, layers, others
 from pulsegrad.records import Finding, Kind, ModelInfo
 from pulsegrad.text import number
 from pulsegrad.window import Step, Window
@@ -30,7 +30,7 @@ _OUT_OF_CONTROL = (
 
 
 @dataclass
-class UpdateRatio(Sampled):
+class UpdateRatio(Paced):
     """The real change of the weights, whatever the optimizer."""
 
     high: float = 0.3
@@ -59,13 +59,8 @@ class UpdateRatio(Sampled):
     )
 
     def __post_init__(self) -> None:
-        self._course = Course()
         self._first: int | None = None
         self._from_zero = False
-
-    def observe(self, window: Window) -> Iterator[Finding]:
-        self._course.feed(window)
-        return super().observe(window)
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         ratio = step.values.get("update_ratio")
@@ -73,7 +68,7 @@ class UpdateRatio(Sampled):
             self._first, self._from_zero = step.number, ratio is None and not step.skipped
         if ratio is None or not math.isfinite(ratio):
             return {}
-        age, progress = step.number - self._first, self._course.at(step.number)
+        age, progress = step.number - self._first, self.course.at(step.number)
         verdicts = self._against_peers(step, model, progress.full_rate and age >= 10)
         if (
             sum(info.trainable for info in model.modules) >= _BIG_ENOUGH
@@ -138,7 +133,7 @@ class UpdateRatio(Sampled):
 
 
 @dataclass
-class WeightDrift(Sampled):
+class WeightDrift(Paced):
     """Each module's weight norm, against where it began."""
 
     factor: float = 10.0
@@ -165,16 +160,11 @@ class WeightDrift(Sampled):
     )
 
     def __post_init__(self) -> None:
-        self._course = Course()
         self._first: dict[str, float] = {}
-
-    def observe(self, window: Window) -> Iterator[Finding]:
-        self._course.feed(window)
-        return super().observe(window)
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         verdicts, last = {}, layers(model)[-1:]
-        learns = self._course.at(step.number).loss_left < 0.5
+        learns = self.course.at(step.number).loss_left < 0.5
         for name, norm in step.modules("weight_norm").items():
             first, info = self._first.setdefault(name, norm), model.by_name.get(name)
             if info is None or info.trainable < 16 or not math.isfinite(norm):
