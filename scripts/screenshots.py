@@ -18,23 +18,28 @@ def trackers(output, pictures):
 
     (run,) = MlflowClient(f"sqlite:///{output}/mlflow.db").search_runs(["0"])
     texts = []
-    with page(1300, 620) as tab:
-        tab.set_default_timeout(120_000)
+    with page(1900, 700) as tab:
+        tab.set_default_timeout(60_000)
         tab.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
 
-        def look(name, address):
-            tab.goto(address)
+        def look(name, left, width):
             tab.get_by_text("dead_adapter").locator("visible=true").first.wait_for()
             tab.wait_for_timeout(500)
-            tab.screenshot(path=pictures / f"{name}.png")
+            tab.screenshot(
+                path=pictures / f"{name}.png",
+                clip={"x": left, "y": 0, "width": width, "height": 700},
+            )
             texts.append(
                 tab.locator("table" if name == "tensorboard" else "body").first.inner_text()
             )
 
         with mlflow_server(free_port(), output / "mlflow.db") as address:
-            look("mlflow", f"{address}/#/experiments/0/runs/{run.info.run_id}")
+            tab.goto(f"{address}/#/experiments/0/runs/{run.info.run_id}")
+            look("mlflow", 195, 1240)
         with server(free_port(), "tensorboard", "--logdir", output / "tensorboard") as address:
-            look("tensorboard", f"{address}/#text")
+            tab.goto(f"{address}/#text")
+            tab.locator("tf-text-dashboard tf-tag-filterer input").fill("findings")
+            look("tensorboard", 325, 1575)
     return texts
 
 
