@@ -69,7 +69,10 @@ class BatchInspector(WithHistory):
                     f"{number(self._largest)}.",
                 )
         if is_input and not masklike and values.numel() > 1 and bool(values.min() == values.max()):
-            yield "constant", f"`{name}` is constant: every value is {number(float(values.max()))}."
+            yield (
+                "constant",
+                f"`{name}` is constant: every value is {number(values.max().item() + 0.0)}.",
+            )
 
     def _labels(self, name: str, labels: Tensor) -> Iterator[Problem]:
         labels = labels.long()
@@ -130,5 +133,6 @@ class BatchInspector(WithHistory):
             report,
             kind="bad_batch",
             severity="info" if set(report.problems) == {"imbalance"} else "warning",
+            ahead=True,
         )
         return self.history.add(report)

@@ -113,6 +113,7 @@ class GradientHealthMonitor(WithHistory):
             "gradient_health",
             "warning" if bad or high else "info",
             [*bad, *high, *low],
+            ahead=True,
         )
         return self.history.add(report)
 

@@ -7,6 +7,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,11 +48,15 @@ def publish(
     severity: str = "warning",
     modules: Sequence[str] = (),
     tables: Mapping[str, Mapping[str, float]] | None = None,
+    ahead: bool = False,
 ) -> None:
-    """Send a report's numbers to the sinks, and open or resolve its finding."""
+    """Send a report's numbers to the sinks, and open or resolve its finding.
+
+    Without a step it belongs to the last one taken, or with ``ahead`` to the one under way.
+    """
     if (run := recording(model)) is None:
         return
-    step = run.last_step if report.step is None else report.step
+    step = run.last_step + ahead if report.step is None else report.step
     run.logbook.add(report.numbers(), step)
     for stat, values in (tables or {}).items():
         for name, value in values.items():
@@ -79,6 +85,7 @@ def untouched(model: nn.Module) -> Iterator[nn.Module]:
     with ExitStack() as stack:
         devices = {p.device.index for p in inner.parameters() if p.is_cuda}
         stack.enter_context(torch.random.fork_rng(devices))
+        stack.enter_context(torch.inference_mode(False))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(setattr, state, "measuring", state.measuring)
@@ -105,6 +112,8 @@ def leaves(batch: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     elif isinstance(batch, list | tuple):
         for index, item in enumerate(batch):
             yield from leaves(item, f"{path}[{index}]")
+    elif is_dataclass(batch) and not isinstance(batch, type):
+        yield from leaves({item.name: getattr(batch, item.name) for item in fields(batch)}, path)
 
 
 def batch_size(batch: Any) -> int:
@@ -114,7 +123,8 @@ def batch_size(batch: Any) -> int:
 
 def _rows(batch: Any, rows: slice, size: int) -> Any:
     if isinstance(batch, Tensor):
-        return batch[rows] if batch.dim() and len(batch) == size else batch
+        part = batch[rows] if batch.dim() and len(batch) == size else batch
+        return part.clone() if part.is_inference() else part
     if isinstance(batch, Mapping):
         return {key: _rows(item, rows, size) for key, item in batch.items()}
     return (
@@ -135,10 +145,25 @@ def call(model: nn.Module, x: Any) -> Any:
     )
 
 
+def _gradients(loss: Callable[[], Tensor], parameters: list[nn.Parameter]) -> Sequence[Tensor]:
+    try:
+        return torch.autograd.grad(loss(), parameters, materialize_grads=True)
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+    # Reentrant checkpointing allows only backward(), so the user's gradients step aside for it.
+    with ExitStack() as stack:
+        for parameter in parameters:
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        torch.autograd.backward(loss())
+        return [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+
+
 def split_gradients(
     model: nn.Module, loss_fn: LossFunction, x: Any, y: Any, splits: int
 ) -> Iterator[tuple[int, list[Tensor]]]:
-    """The size and the gradient of each part of a batch. ``.grad`` is never written."""
+    """The size and the gradient of each part of a batch. ``.grad`` ends as it began."""
     size = batch_size(x)
     if not 2 <= splits <= size:
         raise ValueError(
@@ -150,11 +175,14 @@ def split_gradients(
     parameters = [p for p in model.parameters() if p.requires_grad]
     if not parameters:
         raise ValueError("The model has no trainable parameters.")
+
+    def loss(rows: slice) -> Tensor:
+        return loss_fn(call(model, _rows(x, rows, size)), _rows(y, rows, size)).mean()
+
     for part in range(splits):
         rows = slice(part * size // splits, (part + 1) * size // splits)
         with torch.enable_grad():
-            loss = loss_fn(call(model, _rows(x, rows, size)), _rows(y, rows, size))
-            grads = torch.autograd.grad(loss.mean(), parameters, materialize_grads=True)
+            grads = _gradients(partial(loss, rows), parameters)
         yield (
             rows.stop - rows.start,
             [grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32)) for grad in grads],

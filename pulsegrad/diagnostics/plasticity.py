@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from pulsegrad._private import pytorch
 from pulsegrad.capture.activations import first_tensor
-from pulsegrad.capture.layout import Layout
+from pulsegrad.capture.layout import Layout, named_modules
 from pulsegrad.diagnostics import live
 from pulsegrad.diagnostics.reports import History, Report, WithHistory
 
@@ -51,6 +51,8 @@ def sites(model: nn.Module) -> dict[int, tuple[str, bool]]:
         n for n in layout.with_role("activation") if "Softmax" not in layout.info.by_name[n].type
     ]
     layers = [n for n in layout.with_role("linear", "conv") if not layout.info.by_name[n].adapter]
+    if not layers:
+        names += [name for name, module in named_modules(model) if isinstance(module, nn.RNNBase)]
     return {id(layout.module(name)): (name, not names) for name in names or layers[1:] or layers}
 
 
@@ -94,13 +96,20 @@ class PlasticityProbe(WithHistory):
         self._sites = sites(model)
         if not self._sites:
             raise ValueError(
-                "The model has no activation, linear or convolutional module to look at."
+                "The model has no activation, linear, convolutional or recurrent module to look at."
             )
         self._spatial = any(
             isinstance(m, nn.Conv1d | nn.Conv2d | nn.Conv3d) for m in model.modules()
         )
         self._flat = any(isinstance(m, nn.Conv1d) for m in model.modules())
-        self._rows: dict[str, Tensor] = {}
+        self._layers = {
+            id(module): name
+            for name, module in named_modules(model)
+            if next(module.parameters(recurse=False), None) is not None
+        }
+        self._feeding = ""
+        self._rows: dict[str, dict[str, Tensor]] = {}
+        """By site, and by the layer before it: one ReLU module often serves several layers."""
         self._asked = False
         self._stop = self._listen() if listen else None
 
@@ -115,11 +124,12 @@ class PlasticityProbe(WithHistory):
 
     def _keep(self, module: nn.Module, args: Any, output: Any) -> None:
         site = self._sites.get(id(module))
+        self._feeding = "" if module is self._model else self._layers.get(id(module), self._feeding)
         if site is None or (live.state.measuring and not self._asked) or pytorch.graph_task() != -1:
             return
         if (tensor := first_tensor(args if site[1] else output)) is not None:
             with pytorch.hidden_from_modes():
-                self._rows[site[0]] = features(
+                self._rows.setdefault(site[0], {})[self._feeding] = features(
                     tensor, self._spatial and (tensor.dim() > 3 or self._flat)
                 )
 
@@ -138,7 +148,11 @@ class PlasticityProbe(WithHistory):
             raise RuntimeError(
                 "No forward pass has been seen: run the model first, or pass inputs=."
             )
-        layers = {name: measure_layer(rows, self._threshold) for name, rows in self._rows.items()}
+        layers = {
+            feeding if feeding and len(uses) > 1 else name: measure_layer(rows, self._threshold)
+            for name, uses in self._rows.items()
+            for feeding, rows in uses.items()
+        }
         scores = {name: score(*values) for name, values in layers.items()}
         overall, worst = fmean(scores.values()), min(scores, key=scores.__getitem__)
         problem = (

@@ -151,7 +151,7 @@ def _facts(view: Overview, width: int, unicode: bool) -> Iterator[tuple[str, str
         yield (
             "Logged",
             ", ".join(f"{name} {number(value)}" for name, value in view.logged.items()),
-            2,
+            5,
         )
     for topic, label in (("failure", "Failed"), ("coverage", "Coverage")):
         notes = [note for note in run.notes if note.topic == topic]

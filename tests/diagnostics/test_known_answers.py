@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import make_dataclass
 
 import matplotlib
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 from pulsegrad import diagnostics as d
 from tests.helpers import batch, mlp
@@ -173,3 +175,31 @@ def test_reports_print_and_go_to_strict_json(tmp_path):
     assert "\x1b" not in str(report)
     saved = json.loads(d.write_json_report(report, tmp_path / "a/b.json").read_text())
     assert (saved["schema_version"], saved["reports"][0]["ok"]) == (1, False)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[1], self[0](x), use_reentrant=True)
+
+
+def test_the_noise_scale_is_the_same_under_reentrant_checkpointing_and_inference_mode():
+    layers, (x, y) = (nn.Linear(8, 8), nn.Linear(8, 3)), batch()
+    kept = layers[0].weight.grad = torch.ones(8, 8)
+    plain = d.estimate_gns(nn.Sequential(*layers), cross_entropy, x, y)
+    with torch.inference_mode():
+        other = d.estimate_gns(Checkpointed(*layers), cross_entropy, x.clone(), y.clone())
+    assert (other.noise, other.signal) == pytest.approx((plain.noise, plain.signal))
+    assert layers[0].weight.grad is kept and kept.eq(1).all() and layers[1].weight.grad is None
+
+
+def test_an_activation_that_serves_two_layers_is_measured_for_each():
+    relu, first = nn.ReLU(), nn.Linear(8, 32)
+    first.bias.data[:24] = -100
+    model = nn.Sequential(first, relu, nn.Linear(32, 32, bias=False), relu)
+    dormant = d.PlasticityProbe(model).measure(inputs=torch.randn(256, 8)).dormant_fraction
+    assert dormant["0"] == 0.75 > dormant["2"]
+
+
+def test_a_batch_may_be_a_dataclass():
+    held = make_dataclass("Held", ["pixels"])(torch.tensor([1.0, math.nan]))
+    assert "`inputs.pixels` has 1 non-finite" in d.BatchInspector().inspect(held).warnings[0]
