@@ -5,6 +5,7 @@ from pulsegrad.detectors import (
     dead,
     explosion,
     fading,
+    learning,
     loss,
     non_finite,
     pace,
@@ -51,7 +52,7 @@ def pulsegrad_detectors() -> list[type[Detector]]:
         activations.AttentionLogitGrowth,
         loss.LossSpike,
         loss.LossDivergence,
-        loss.LossPlateau,
-        loss.Overfitting,
+        learning.LossPlateau,
+        learning.Overfitting,
         pace.ThroughputDrop,
     ]

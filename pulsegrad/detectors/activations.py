@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pulsegrad.detectors.tools import LAYERS, SURE, Sampled, others
-from pulsegrad.records import Kind, ModelInfo
+from pulsegrad.detectors.course import Paced
+from pulsegrad.detectors.tools import LAYERS, MAYBE, SURE, Sampled, others
+from pulsegrad.records import ROOT, Kind, ModelInfo
 from pulsegrad.text import number
 from pulsegrad.window import Step
 
@@ -16,18 +17,27 @@ _STARVED = ("dead_module", "dead_adapter", "grad_vanishing", "loss_plateau", "ac
 _BLOWN = ("grad_explosion", "loss_spike", "loss_divergence", "loss_plateau", "clipping")
 
 
+_LARGE_TARGETS = {
+    "severity": "info",
+    "advice": "The model is reaching for targets that are far from zero. If it learns too slowly, "
+    "normalise the targets or returns.",
+}
+
+
 def _with_feeder(names: list[str], model: ModelInfo) -> tuple[list[str], str]:
-    """The modules, with the layer before the first if that is a bare activation; and its name."""
+    """The modules, with the layer before the first if that is a bare activation; and their place."""
     order = [info.name for info in model.modules]
     if names[0] in order and not model.by_name[names[0]].parameters:
-        before = [info for info in model.modules[: order.index(names[0])] if info.parameters]
-        if before:
-            return [
-                names[0],
-                before[-1].name,
-                *names[1:],
-            ], f"`{names[0]}`, after `{before[-1].name}`"
-    return names, f"the activation after `{names[0]}`"
+        before = [info.name for info in model.modules[: order.index(names[0])] if info.parameters]
+        if not before:
+            return names, f"`{names[0]}`{others(names)}"
+        place = f"`{names[0]}` (after `{before[-1]}`){others(names)}"
+        return [names[0], before[-1], *names[1:]], place
+    return names, f"the activation after `{names[0]}`{others(names)}"
+
+
+def _parameters(names: list[str], model: ModelInfo) -> int:
+    return sum(model.by_name[name].parameters for name in names if name in model.by_name)
 
 
 @dataclass
@@ -43,7 +53,8 @@ class DeadUnits(Sampled):
             "Most of a layer's rectified units fire for no example, so they cannot learn.",
             signal="Over `fraction` of the units are silent for 128 examples or more (32, if all "
             "are); "
-            "or half of all units have died within 50 steps.",
+            "or half of all units have died at once; or one wide layer begins with 70% dead, and "
+            "no other with half.",
             look_alikes="Sparse activations, in which each unit fires for some example.",
             remedy="Lower the learning rate, check this layer's bias and inputs, or use a leaky or "
             "smooth rectifier.",
@@ -62,11 +73,17 @@ class DeadUnits(Sampled):
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         examples, verdicts = step.modules("dead_examples"), {}
-        for name, share in step.modules("dead_frac").items():
+        for name, share in (shares := step.modules("dead_frac")).items():
             if examples.get(name, math.inf) >= (32 if share == 1 else 128):
                 when, then = self._before.get(name, (step.number, share))
-                if share - then >= 0.5 and step.number - when <= 50:
+                if share - then >= 0.5 and step.number - when <= max(50, when / 2):
                     self._sudden[name] = then + 0.4
+                elif name not in self._before and share >= 0.7:
+                    # By chance, half of the units may be silent in a deep or narrow layer.
+                    alone = sum(other >= 0.5 for other in shares.values()) == 1
+                    holders = _with_feeder([name], model)[0]
+                    if alone and _parameters(holders, model) >= 1024:
+                        self._sudden[name] = 0.6
                 self._before[name] = step.number, share
                 verdicts[name] = share >= min(self.fraction, self._sudden.get(name, 1.0))
         return verdicts
@@ -82,18 +99,19 @@ class DeadUnits(Sampled):
             "severity": "critical" if share == 1 else "warning",
             "message": f"{share:.0%} of the units fired for none of the last {examples:,.0f} "
             "examples in "
-            f"{place}{others(names)}.",
+            f"{place}.",
             "evidence": {"dead_frac": share, "examples": examples},
             "stat": "dead_frac",
         }
 
 
 @dataclass
-class Saturation(Sampled):
+class Saturation(Paced):
     """Hidden tanh and sigmoid units."""
 
     fraction: float = 0.7
     samples = 2
+    reads_targets = True
     needs = ("saturated_frac",)
     kinds = (
         Kind(
@@ -103,7 +121,8 @@ class Saturation(Sampled):
             "over 10 steps; or nine tenths do in one.",
             look_alikes="A model's own output saturates when it is sure, and is left out. Gates "
             "inside "
-            "nn.LSTM and nn.GRU are not observed.",
+            "nn.LSTM and nn.GRU are not observed. In a model that stretches to reach large "
+            "targets, as a value network does, it is `info`.",
             remedy="Normalise the inputs, or initialise the layer before it with smaller weights.",
             symptoms=("tanh sigmoid saturated", "outputs stuck at one", "unnormalised inputs"),
             explains=_STARVED,
@@ -120,20 +139,21 @@ class Saturation(Sampled):
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
         share = step.modules("saturated_frac")[names[0]]
         modules, place = _with_feeder(names, model)
-        return {
+        return (_LARGE_TARGETS if self.targets.at(step.number).reaching else {}) | {
             "modules": modules,
-            "message": f"{share:.0%} of the outputs are saturated in {place}{others(names)}.",
+            "message": f"{share:.0%} of the outputs are saturated in {place}.",
             "evidence": {"saturated_frac": share},
             "stat": "saturated_frac",
         }
 
 
 @dataclass
-class ActivationCollapse(Sampled):
+class ActivationCollapse(Paced):
     """Outputs that no longer depend on the input."""
 
     spread: float = 0.02
     samples, steps = 2, 25
+    waits_for_gates = reads_targets = True
     needs = ("act_spread",)
     kinds = (
         Kind(
@@ -142,7 +162,8 @@ class ActivationCollapse(Sampled):
             signal="The last layer's variation between examples is under `spread` of its size and "
             "a "
             "tenth of its own peak, or under 1/200 of `spread`, for 25 steps.",
-            look_alikes="Layers that are constant by design, such as position embeddings.",
+            look_alikes="Layers that are constant by design, and a head that begins at zero. "
+            "Outputs that share a large offset, as values and raw targets do, are `info`.",
             remedy="Check that the inputs differ, and that the loss has no constant solution, as "
             "when a stop-gradient or the negatives are missing.",
             symptoms=(
@@ -169,14 +190,22 @@ class ActivationCollapse(Sampled):
                 spread = spreads[info.name]
                 peak = self._peak[info.name] = max(self._peak.get(info.name, 0.0), spread)
                 verdicts[info.name] = spread < max(min(self.spread, peak / 10), self.spread / 200)
-        collapsed = bool(verdicts) and [*verdicts.values()][-1]
-        return verdicts if collapsed else dict.fromkeys(verdicts, False)
+        # Only an unbroken run of such layers up to the output counts.
+        collapsed = not spreads.get(ROOT, 0.0) > 5 * self.spread
+        for name in reversed(verdicts):
+            verdicts[name] = collapsed = collapsed and verdicts[name]
+        return verdicts
 
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
         spread = step.modules("act_spread")[names[0]]
-        return {
-            "message": f"From `{names[0]}` on, outputs vary between examples by only "
-            f"{number(spread)} of their size.",
+        same = spread < 1e-6
+        story = (
+            "are the same for every example"
+            if same
+            else f"vary between examples by only {number(100 * spread)}% of their size"
+        )
+        return (_LARGE_TARGETS if self.targets.at(step.number).reaching and not same else {}) | {
+            "message": f"From `{names[0]}` on, outputs {story}.",
             "evidence": {"act_spread": spread, "peak": self._peak[names[0]]},
             "stat": "act_spread",
         }
@@ -197,12 +226,13 @@ class _Early:
 
 
 @dataclass
-class ActivationGrowth(Sampled):
+class ActivationGrowth(Paced):
     """The largest output of each layer."""
 
     factor: float = 50.0
     headroom: float = 0.4
     samples, steps = 1, 0
+    reads_targets = True
     needs = ("act_max", "act_range_used")
     kinds = (
         Kind(
@@ -210,38 +240,46 @@ class ActivationGrowth(Sampled):
             "A layer's outputs keep growing, or are close to the largest number of their dtype.",
             signal="The largest output is `factor` times its first value and over 500; or it uses "
             "`headroom` of the dtype's range; or outputs grow 10,000-fold with depth.",
-            look_alikes="Pretrained language models have huge but steady activations. A last layer "
-            "grows to reach large targets.",
+            look_alikes="Pretrained language models have huge but steady activations. Layers "
+            "grow to reach large targets.",
             remedy="Normalise or rescale this layer's output. In fp16, run it in bf16 or float32.",
             symptoms=(
                 "activations explode grow",
                 "fp16 overflow 65504",
                 "huge hidden states outputs",
             ),
-            explains=(*_BLOWN, "loss_scale_collapse", "saturation"),
+            explains=(
+                *_BLOWN,
+                *("loss_scale_collapse", "saturation", "activation_collapse", "dead_units"),
+            ),
         ),
     )
 
     def __post_init__(self) -> None:
         self._early = _Early()
 
-    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, int]:
         peaks, used, sizes = (
             step.modules(stat) for stat in ("act_max", "act_range_used", "act_std")
         )
-        names = [
-            i.name
-            for i in model.modules
-            if i.parameters and math.isfinite(peaks.get(i.name, math.nan))
-        ]
-        first = max((sizes.get(name, 0.0) for name in names[:2]), default=0.0)
-        verdicts = {}
-        for name in names:
-            grown = self._early.growth(name, peaks[name]) > self.factor and peaks[name] > 500
-            deep = sizes.get(name, 0.0) > 1e4 * max(first, 0.1)
-            verdicts[name] = (
-                (grown and name != names[-1]) or deep or used.get(name, 0.0) > self.headroom
-            )
+        seen = [info for info in model.modules if math.isfinite(peaks.get(info.name, math.nan))]
+        if not (names := [info.name for info in seen if info.parameters]):
+            return {}
+        first, output = max(sizes.get(name, 0.0) for name in names[:2]), peaks[names[-1]]
+        room = max(500, output if self.stretched(step) else 0)
+        verdicts: dict[str, int] = {}
+        for info in seen:
+            name, peak = info.name, peaks[info.name]
+            if not info.parameters and (info.role or name == ROOT):
+                continue  # A block shows the residual stream; these only repeat their layer.
+            growth = self._early.growth(name, peak)
+            # The last layer, and whatever holds it, gives what the targets ask for.
+            inner = name != names[-1] and not names[-1].startswith(f"{name}.")
+            deep = sizes.get(name, 0.0) > 1e4 * max(first, 0.1) and peak > room
+            full = used.get(name, 0.0) > self.headroom
+            grown = inner and growth > self.factor and peak > room
+            bad = grown or (info.parameters > 0 and (deep or full))
+            verdicts[name] = bad or (MAYBE if growth > self.factor and peak > room / 5 else False)
         return verdicts
 
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
@@ -256,9 +294,11 @@ class ActivationGrowth(Sampled):
             else ""
         )
         start = f", up from {number(first)}" if peak > 2 * first else ""
+        deep = "Outputs grow with depth: initialise with smaller weights, or add normalisation."
         return {
             "message": f"Outputs reach {number(peak)} in "
             f"`{names[0]}`{others(names)}{start}{limit}.",
+            "advice": "" if start or limit else deep,
             "evidence": {"act_max": peak, "first": first, "range_used": used},
             "stat": "act_max",
         }

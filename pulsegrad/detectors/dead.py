@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pulsegrad.detectors.tools import ended
-from pulsegrad.parts import Detector
-from pulsegrad.records import Finding, Kind, ModelInfo, ModuleInfo
+from pulsegrad.detectors.tools import Placed, ended, last_to_run
+from pulsegrad.records import Finding, Kind, ModelInfo, Severity
 from pulsegrad.text import count
 from pulsegrad.window import Step, Table, Window
 
 _EVERY = 10
+_NOT_RUN = (
+    "It was not seen to run: check that forward() calls it, and any router or condition before it. "
+    "If it is meant to be idle, freeze it."
+)
+_NO_SIGNAL = (
+    "The loss is exactly zero too: check that rewards differ within a batch, and that no mask or "
+    "weight removes every term."
+)
 
 
 @dataclass
@@ -117,8 +124,11 @@ class Watch:
                 silence.sampled = silence.sampled + 1 if name in held else 0
                 silence.ran += bool(calls.get(name))
 
-    def dead(self, clock: int, steps: int, absent: int) -> dict[str, Silence]:
-        """The modules that have been silent for too long, in order."""
+    def dead(self, clock: int, steps: int, absent: int, unused: int) -> dict[str, Silence]:
+        """The modules that have been silent for too long, in order.
+
+        ``absent`` is for those that were not seen to run, and ``unused`` if they never have.
+        """
         found = {}
         for name in self._names:
             history = self.modules[name]
@@ -129,7 +139,7 @@ class Watch:
             patience = (
                 (2 * steps if history.lived else steps)
                 if certain
-                else max(absent, 5 * history.longest)
+                else max(absent if history.lived else unused, 5 * history.longest)
             )
             if clock - silence.clock >= patience:
                 found[name] = silence
@@ -139,15 +149,11 @@ class Watch:
 def _how(silence: Silence) -> str:
     if silence.zero:
         return "has had a gradient of exactly zero"
-    return (
-        "runs but has had no gradient"
-        if silence.ran >= 2
-        else "has had no gradient, and was not seen to run,"
-    )
+    return "runs but has had no gradient" if silence.ran else "has had no gradient"
 
 
 @dataclass
-class DeadModule(Detector):
+class DeadModule(Placed):
     """Counts only updates that were made with a learning rate above zero."""
 
     steps: int = 12
@@ -161,7 +167,8 @@ class DeadModule(Detector):
             "once had one), or for `absent_steps` updates if it does not run or has paused before.",
             look_alikes="Frozen modules, zero-initialised gates, LayerDrop and experts that rest. "
             "An "
-            "unused `pooler` is only `info`.",
+            "unused `pooler` is only `info`, as is, until `absent_steps`, a module that has yet to "
+            "run. A margin loss that has fallen to zero is left alone.",
             remedy="Look just after this module for a detach(), no_grad, a factor of zero or an "
             "unused output. If it is meant to be idle, freeze it.",
             symptoms=(
@@ -178,10 +185,15 @@ class DeadModule(Detector):
         self._watch = Watch()
         self._told: set[str] = set()
         self._told_at = 0
+        self._sure = False
+        self._counted: int | None = None
+        """The first step whose loss was clearly not zero. That of centred advantages never is."""
 
     def observe(self, window: Window) -> Iterator[Finding]:
         losses = window.series("loss")
         solved = set(losses.steps[losses.values == 0].tolist())
+        if self._counted is None and (steps := losses.steps[abs(losses.values) > 1e-4]).size:
+            self._counted = int(steps[0])
         for step, clock, due in self._watch.follow(window, self._adapters):
             histories = self._watch.modules
             if self._told and not any(
@@ -189,28 +201,46 @@ class DeadModule(Detector):
             ):
                 self._told.clear()
                 yield ended(self.name, step)
-            if not due or not (dead := self._watch.dead(clock, self.steps, self.absent_steps)):
+            if not due:
                 continue
-            if step in solved and any(histories[name].lived for name in dead):
-                continue  # A margin loss that has reached zero has no gradient to give.
-            if dead.keys() - self._told or step - self._told_at >= 100:
-                self._told, self._told_at = self._told | dead.keys(), step
-                yield self._finding(step, dead, [window.model.by_name[name] for name in dead])
+            dead, sure = self._dead(clock, self.absent_steps), True
+            if not dead:
+                dead, sure = self._dead(clock, 2 * self.steps), False
+            if step in solved:
+                lived = any(histories[name].lived for name in dead)
+                if lived and self._counted is not None and self._counted < step:
+                    continue  # A margin loss that has reached zero has no gradient to give.
+                dead = {n: s for n, s in dead.items() if clock - s.clock >= 2 * self.steps}
+            news = dead.keys() - self._told or sure > self._sure
+            if dead and (news or step - self._told_at >= 100):
+                self._told, self._told_at, self._sure = self._told | dead.keys(), step, sure
+                finding = self._finding(step, dead, window.model)
+                if step in solved:
+                    finding = replace(finding, advice=_NO_SIGNAL)
+                yield finding if sure else replace(finding, severity=Severity.INFO)
 
-    def _finding(self, step: int, dead: dict[str, Silence], infos: list[ModuleInfo]) -> Finding:
+    def _dead(self, clock: int, unused: int) -> dict[str, Silence]:
+        dead = self._watch.dead(clock, self.steps, self.absent_steps, unused)
+        return {name: silence for name, silence in dead.items() if self.hears(name)}
+
+    def _finding(self, step: int, dead: dict[str, Silence], model: ModelInfo) -> Finding:
         names = [name for name in dead if "pooler" not in name.split(".")]
-        module = (names or list(dead))[-1]  # Nearest to the cut.
-        since = min(dead[name].step for name in names or dead)
+        module = last_to_run(names or list(dead), model)  # Nearest to the cut.
+        silence = dead[module]
         return Finding(
             self.name,
             "warning" if names else "info",
-            since,
-            f"`{module}` {_how(dead[module])} for {count(step - dead[module].step + 1, 'step')}"
+            min(dead[name].step for name in names or dead),
+            f"`{module}` {_how(silence)} for {count(step - silence.step + 1, 'step')}"
             + (f", like {count(len(dead) - 1, 'other module')}." if len(dead) > 1 else "."),
             last_step=step,
             module=module,
             modules=list(dead),
-            evidence={"modules": len(dead), "parameters": sum(info.trainable for info in infos)},
+            advice="" if silence.zero or silence.ran else _NOT_RUN,
+            evidence={
+                "modules": len(dead),
+                "parameters": sum(model.by_name[name].trainable for name in dead),
+            },
             stat="grad_norm",
         )
 
@@ -239,9 +269,9 @@ class DeadAdapter(DeadModule):
     )
     _adapters = True
 
-    def _finding(self, step: int, dead: dict[str, Silence], infos: list[ModuleInfo]) -> Finding:
-        adapters = list(dict.fromkeys(str(info.adapter) for info in infos))
-        silence = dead[infos[0].name]
+    def _finding(self, step: int, dead: dict[str, Silence], model: ModelInfo) -> Finding:
+        adapters = list(dict.fromkeys(str(model.by_name[name].adapter) for name in dead))
+        silence = next(iter(dead.values()))
         cut = "With reentrant checkpointing, pass use_reentrant=False or call "
         cut += "model.enable_input_require_grads(). Otherwise look for a detach() or a disabled adapter."
         return Finding(

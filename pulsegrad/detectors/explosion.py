@@ -6,14 +6,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pulsegrad.detectors.tools import Changes, ended, events, is_fixed, pairs
+from pulsegrad.detectors.tools import Changes, ended, events, is_fixed, last_to_run, pairs
 from pulsegrad.parts import Detector
-from pulsegrad.records import Finding, Kind
+from pulsegrad.records import Finding, Kind, ModelInfo
 from pulsegrad.text import number
 from pulsegrad.window import Table, Window
 
 _SETTLED = 20
 _CALM = 50
+_DOUBLE = math.log(2)
 
 
 def _row(table: Table, step: int) -> dict[str, float]:
@@ -25,14 +26,16 @@ def _row(table: Table, step: int) -> dict[str, float]:
     return {name: value for name, value in cells if value > 0}
 
 
-def _blame(now: dict[str, float], before: dict[str, float], ratio: float) -> list[str]:
+def _blame(
+    now: dict[str, float], before: dict[str, float], ratio: float, model: ModelInfo
+) -> list[str]:
     """The modules that leapt, the likeliest origin first."""
     names = [name for name in now if now[name] > math.sqrt(ratio) * before.get(name, 0.0)]
     if not names:
         return [max(now, key=now.__getitem__)] if now else []
     # Backward carries a leap to every earlier layer. If later ones were spared, it began between.
     upstream = 1 < len(names) < len(now) and names == list(now)[: len(names)]
-    origin = names[-1] if upstream else max(names, key=now.__getitem__)
+    origin = last_to_run(names, model) if upstream else max(names, key=now.__getitem__)
     return [origin, *(name for name in names if name != origin)]
 
 
@@ -48,7 +51,8 @@ class GradExplosion(Detector):
             "grad_explosion",
             "The gradient norm, taken before clipping, is far above its own history.",
             signal="One step at `factor` times the usual norm, `sigma` deviations above it in log "
-            "terms and 3 times the recent peak; or a climb to 1,000 times its lowest level. Losses "
+            "terms and 3 times the recent peak; or twice that peak, with one module at 3 times `factor` "
+            "while the others are calm; or a climb to 1,000 times its lowest level. Losses "
             "that are not supervised get 3 times the room.",
             look_alikes="Tiny batches widen the deviation. Short batches and newly thawed layers "
             "are allowed for.",
@@ -65,9 +69,11 @@ class GradExplosion(Detector):
     def __post_init__(self) -> None:
         self._optimizer, self._objective = Changes("optimizer_started"), Changes("objective")
         self._before = Table(), 0
-        self._calm_step = -1
+        self._calm_step = self._ordinary = -1
         self._last: int | None = None
         self._worst = 0.0
+        self._trained = False
+        """Whether the first loss is so small that it may be an easy batch of a trained model."""
         self._restart()
 
     def _restart(self) -> None:
@@ -80,6 +86,8 @@ class GradExplosion(Detector):
         self._optimizer.feed(window)
         self._objective.feed(window)
         table = window.table("grad_norm")
+        if not self._seen and len(losses := window.series("loss").values):
+            self._trained = 0 < losses[0] < 0.1
         short = {e.step: math.log(float(e.data["share"])) for e in events(window, "short_batch")}
         for step, norm in pairs(window.series("grad_norm")):
             if self._optimizer.passed(step) and not self._optimizer.get("replaces"):
@@ -89,8 +97,8 @@ class GradExplosion(Detector):
             level = math.log(norm) + short.get(step, 0.0)
             if (
                 self._seen
-                and self._leaps(step, level)
-                and (finding := self._report(step, norm, table))
+                and (self._leaps(step, level) or self._leaps_alone(step, level, table))
+                and (finding := self._report(step, norm, table, window.model))
             ):
                 if self._last is None or norm > 2 * self._worst or step % _CALM == 0:
                     self._worst = max(self._worst, norm)
@@ -100,6 +108,8 @@ class GradExplosion(Detector):
             if step not in short:
                 self._learn(level)
                 self._calm_step = step
+                if self._seen <= 50 or level < self._early + math.log(2):
+                    self._ordinary = step
             if self._last is not None and step - self._last >= _CALM:
                 yield ended(self.name, self._last)
                 self._last = None
@@ -110,14 +120,30 @@ class GradExplosion(Detector):
         self._objective.passed(step)
         if not is_fixed(self._objective):
             level -= math.log(3)
-        if self._seen < _SETTLED:
-            return level > self._peak + math.log(self.factor * 7)
         margin = max(math.log(self.factor), self.sigma * math.sqrt(self._variance))
+        if self._seen < _SETTLED:
+            least = math.log(self.factor * (2 if self._seen >= 5 else 7000 if self._trained else 7))
+            return level > max(self._peak + least, self._mean + margin)
         if level > self._mean + margin and level > self._peak + math.log(3):
             return True
         if level > self._peak + math.log(self.factor * 2):
             return True
         return level > self._lowest + math.log(1000) and level > self._early + math.log(300)
+
+    def _rows(self, step: int, table: Table) -> tuple[dict[str, float], dict[str, float]]:
+        """The modules' norms now, and at the last calm step."""
+        return _row(table, step), _row(table, self._calm_step) or _row(*self._before)
+
+    def _leaps_alone(self, step: int, level: float, table: Table) -> bool:
+        """A module with a small share of the norm can explode and only double the total."""
+        if level < self._peak + _DOUBLE or self._seen < _SETTLED:
+            return False
+        now, before = self._rows(step, table)
+        # Only the modules that make up the total count: faint ones swing widely.
+        large = max(now.values(), default=0.0) / 2
+        leaps = {name: now[name] / before[name] for name in now.keys() & before.keys()}
+        worst = max((leap for name, leap in leaps.items() if now[name] > large), default=0.0)
+        return worst > 3 * self.factor * max(1.0, min(leaps.values(), default=1.0))
 
     def _learn(self, level: float) -> None:
         self._seen += 1
@@ -131,21 +157,25 @@ class GradExplosion(Detector):
         else:
             self._lowest = min(self._lowest, self._mean)
 
-    def _report(self, step: int, norm: float, table: Table) -> Finding | None:
-        now, before = _row(table, step), _row(table, self._calm_step) or _row(*self._before)
+    def _report(self, step: int, norm: float, table: Table, model: ModelInfo) -> Finding | None:
+        now, before = self._rows(step, table)
         others = math.hypot(*(norm for name, norm in now.items() if name in before))
         if before and now.keys() - before.keys() and others < 3 * math.exp(self._peak):
             self._restart()  # The leap is all in layers that have just been thawed.
             return None
         usual = math.exp(min(self._mean, self._early))
-        names = _blame(now, before, norm / math.exp(self._mean))
+        names = _blame(now, before, norm / math.exp(self._mean), model)
+        climbed = norm < 10 * math.exp(self._peak) and self._calm_step > self._ordinary + 5
+        place = f", led by `{names[0]}`" if names else ""
+        if len(names) == len(now) > 1:
+            place = f", in all modules and most in `{names[0]}`"
         return Finding(
             self.name,
             "critical" if norm > 1e6 * usual else "warning",
-            step,
-            f"The gradient norm reached {number(norm)} at step {step:,}, {number(norm / usual)} "
-            "times "
-            f"its usual {number(usual)}" + (f", led by `{names[0]}`." if names else "."),
+            self._ordinary + 1 if climbed else step,
+            f"The gradient norm was {number(norm)} at step {step:,}, {number(norm / usual)} times "
+            f"its usual {number(usual)}{place}.",
+            last_step=step,
             module=names[0] if names else None,
             modules=names,
             evidence={"grad_norm": norm, "usual": usual},

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean, median
 
+from pulsegrad.detectors.course import Targets
 from pulsegrad.detectors.tools import Blocks, Changes, ended, events, is_fixed, pairs
 from pulsegrad.parts import Detector
 from pulsegrad.records import Finding, Kind
-from pulsegrad.text import count, number
+from pulsegrad.text import number
 from pulsegrad.window import Window
 
-_VALIDATION = ("val_loss", "eval_loss", "valid_loss", "validation_loss", "val/loss", "eval/loss")
 
-
-def _deviation(values: list[float]) -> float:
-    mean = fmean(values)
-    return math.sqrt(fmean([(value - mean) * (value - mean) for value in values]))
+def _jitter(values: list[float]) -> float:
+    """The deviation from step to step, which a trend does not swell."""
+    return math.sqrt(fmean([(a - b) * (a - b) for a, b in pairwise(values)]) / 2)
 
 
 @dataclass
@@ -32,11 +31,12 @@ class LossSpike(Detector):
         Kind(
             "loss_spike",
             "The loss leapt far above its recent level.",
-            signal="`sigma` deviations above its moving mean, 3 times any recent leap, and by at "
-            "least "
-            "half of its level and of all its progress. Twice that for losses that are not "
+            signal="`sigma` deviations above its moving mean, 3 times any recent leap (more "
+            "while a very noisy loss is new), and by at least half of its level and of all its progress. "
+            "Twice that for losses that are not "
             "supervised.",
-            look_alikes="Tiny and short batches, a loss near zero, and drops at epoch boundaries.",
+            look_alikes="Tiny and short batches, a loss near zero, drops at epoch boundaries, and "
+            "the update of a target network.",
             remedy="Look at this step's batch. If spikes recur, lower the learning rate or clip "
             "the gradients.",
             symptoms=("loss spikes jumps suddenly", "bad corrupt batch", "unstable loss"),
@@ -45,6 +45,7 @@ class LossSpike(Detector):
 
     def __post_init__(self) -> None:
         self._objective, self._optimizer = Changes("objective"), Changes("optimizer_started")
+        self._targets = Targets()
         self._last: int | None = None
         self._restart()
 
@@ -56,6 +57,7 @@ class LossSpike(Detector):
     def observe(self, window: Window) -> Iterator[Finding]:
         self._objective.feed(window)
         self._optimizer.feed(window)
+        self._targets.feed(window)
         short = {event.step: float(event.data["share"]) for event in events(window, "short_batch")}
         for step, loss in pairs(window.series("loss")):
             if self._optimizer.passed(step) and not self._optimizer.get("replaces"):
@@ -63,7 +65,7 @@ class LossSpike(Detector):
             if not math.isfinite(loss):
                 continue
             excess = (loss - self._mean) * short.get(step, 1.0)
-            if self._seen >= 20 and excess > 3 * self._leap and self._spikes(step, excess):
+            if self._seen >= 20 and excess > 3 * self._leap and self._spikes(step, loss, excess):
                 if self._last is None:
                     yield Finding(
                         self.name,
@@ -95,10 +97,15 @@ class LossSpike(Detector):
                 self._leap = max(excess, 0.9998 * self._leap)
             self._top = max(self._top, self._mean)
 
-    def _spikes(self, step: int, excess: float) -> bool:
+    def _spikes(self, step: int, loss: float, excess: float) -> bool:
+        if not (self._variance or self._mean) or self._targets.explain(step, loss):
+            return False
         self._objective.passed(step)
         excess /= 1 if is_fixed(self._objective) else 2
-        floor = max(self.sigma * math.sqrt(self._variance), 3 * self._leap)
+        deviation = math.sqrt(self._variance)
+        # A loss that swings by its own size has a long tail, of which few steps show little.
+        wild = (deviation / max(abs(self._mean), deviation)) ** 3
+        floor = max(self.sigma * deviation, 3 * self._leap * (1 + 200 * wild / self._seen))
         return excess > floor and excess > 0.5 * max(abs(self._mean), self._top - self._mean, 1e-12)
 
 
@@ -114,8 +121,9 @@ class LossDivergence(Detector):
             "The loss has gone up and stays up.",
             signal="A supervised loss is `factor` times its first value for 30 steps, or has given "
             "up "
-            "all of its progress for 60. Any other loss must be 1,000 times its early size.",
-            look_alikes="GAN and policy-gradient losses rise in healthy runs.",
+            "all of its progress for 60. Any other loss must be 1,000 times its early size, of "
+            "either sign, or 10 times if it had been falling smoothly.",
+            look_alikes="GAN, policy-gradient and Q-learning losses rise in healthy runs.",
             remedy="Restart from a checkpoint before this step with a lower learning rate, and "
             "check the loss's sign.",
             symptoms=(
@@ -123,202 +131,89 @@ class LossDivergence(Detector):
                 "loss keeps rising",
                 "training blew up collapsed",
             ),
-            explains=("loss_spike", "loss_plateau", "overfitting"),
+            explains=(
+                *("loss_spike", "loss_plateau", "overfitting"),
+                *("grad_explosion", "activation_growth"),
+            ),
         ),
     )
 
     def __post_init__(self) -> None:
         self._objective, self._optimizer = Changes("objective"), Changes("optimizer_started")
-        self._blocks = Blocks(10)
+        self._blocks, self._targets = Blocks(10), Targets()
         self._first: float | None = None
         self._size, self._best, self._noise = 0.0, math.inf, 0.0
-        self._since = self._high = 0
+        self._high = 0
+        self._left: int | None = None
+        """The step at which the loss left its course."""
         self._open = False
 
     def observe(self, window: Window) -> Iterator[Finding]:
-        self._objective.feed(window)
-        self._optimizer.feed(window)
+        for follower in (self._objective, self._optimizer, self._targets):
+            follower.feed(window)
         for steps, values in self._blocks.feed(window.series("loss")):
             self._objective.passed(steps[-1])
-            level = median(values)
-            if (
-                self._optimizer.passed(steps[-1]) and not self._optimizer.get("replaces")
-            ) or self._first is None:
-                self._first, self._best, self._size = values[0], math.inf, max(map(abs, values[:3]))
-            start = max(
-                self._first, min(self._best, level) if self._best < math.inf else self._first
-            )
-            if is_fixed(self._objective) and start > 0:
-                far = level > self.factor * start + 3 * self._noise
-                undone = self._best < 0.5 * self._first and level > 0.95 * self._first
-                undone |= level > 1.3 * start + 5 * self._noise and self._best < self._first
-            else:
-                far, undone = level > 1000 * max(self._size, 0.1), False
-            if not (far or undone):
-                if (mean := fmean(values)) < self._best:
-                    self._best, self._noise = mean, _deviation(values)
+            renewed = self._optimizer.passed(steps[-1]) and not self._optimizer.get("replaces")
+            if renewed or self._first is None:
+                self._first = self._begin(values, self._targets.at(steps[-1]).chance)
+            first, level = self._first, median(values)
+            bar = self._best + max(3 * self._noise, 0.1 * abs(self._best))
+            if level < -3 * self._size:
+                self._left = self._left or steps[0]
+            elif level <= bar:
+                self._left = None
+            if self._left is None and values[-1] > bar:
+                self._left = next(s for s, value in zip(steps, values, strict=True) if value > bar)
+            if not (patience := self._patience(steps[-1], level, first)):
+                self._best = min(self._best, fmean(values))
+                if level <= self._best + 1.5 * self._noise:
+                    self._noise += 0.3 * (_jitter(values) - self._noise)
                 self._high = 0
-                if self._open and level < 0.8 * start:
+                if self._open and level < 0.8 * first:
                     self._open = False
                     yield ended(self.name, steps[0])
                 continue
-            self._since, self._high = self._since if self._high else steps[0], self._high + 1
-            if self._high >= (3 if far else 6) and (not self._open or self._high % 10 == 0):
+            self._high += 1
+            if self._high >= patience and (not self._open or self._high % 10 == 0):
                 self._open = True
-                best = f" and {number(self._best)} at best" if self._best < self._first else ""
-                yield Finding(
-                    self.name,
-                    "critical",
-                    self._since,
-                    f"The loss is at {number(level)}; it was {number(self._first)} at first{best}.",
-                    last_step=steps[-1],
-                    evidence={"loss": level, "first": self._first},
-                    stat="loss",
-                )
+                yield self._finding(steps, level, first)
 
+    def _begin(self, values: list[float], chance: float | None) -> float:
+        """The level at the start: the first batch may be an easy one, and later ones already spoilt."""
+        mean = fmean(values)
+        first = max(values[0], mean if chance is None else min(mean, chance))
+        self._best, self._size = min(mean, first), max(map(abs, values[:3]))
+        self._noise, self._left = min(_jitter(values), 2 * abs(first)), None
+        return first
 
-@dataclass
-class LossPlateau(Detector):
-    """Only for a run that starts at step 1: a resumed one may have done its learning."""
+    def _patience(self, step: int, level: float, first: float) -> int:
+        """For how many blocks such a level must last to be a divergence. 0 if it is none."""
+        fell = first - self._best > 2 * self._noise
+        if not is_fixed(self._objective) or first <= 0:
+            alone = not self._objective.get("rivals")
+            smooth = alone and fell and self._best > 10 * self._noise
+            far = level > (10 * first if smooth else 1000 * max(self._size, 0.1))
+            return 3 if far or (alone and level < -1000 * max(self._size, 1.0)) else 0
+        if self._targets.at(step).moving and self._targets.explain(step, level):
+            return 0
+        if level > self.factor * first + 3 * self._noise:
+            return 3
+        undone = fell and self._best < 0.5 * first and level > 0.95 * first
+        return 6 if undone or level > 1.3 * first + 5 * self._noise else 0
 
-    steps: int = 180
-    needs = ("loss", "loss_at_chance")
-    kinds = (
-        Kind(
-            "loss_plateau",
-            "The model never began to learn.",
-            signal="After `steps` steps at a steady or falling learning rate, a supervised loss "
-            "has "
-            "no downward trend and is no better than chance, or than at first where chance is "
-            "unknown.",
-            look_alikes="Warm-up, convergence, fine-tuning that starts well above chance, GANs and "
-            "policy gradients.",
-            remedy="Overfit a single batch first. Check that inputs and labels still belong "
-            "together, "
-            "and vary the learning rate tenfold.",
-            symptoms=(
-                "loss does not decrease",
-                "flat stuck plateau",
-                "model is not learning",
-                "chance accuracy",
-            ),
-        ),
-    )
-
-    def __post_init__(self) -> None:
-        self._objective = Changes("objective")
-        self._blocks = Blocks(30)
-        self._means: deque[float] = deque(maxlen=400)
-        self._known: dict[str, list[tuple[int, float]]] = {"lr": [], "loss_at_chance": []}
-        self._start, self._first = 0, math.nan
-        self._done = self._open = False
-
-    def _latest(self, stat: str, step: int, most: int) -> list[float]:
-        return [value for when, value in self._known[stat] if when <= step][-most:]
-
-    def observe(self, window: Window) -> Iterator[Finding]:
-        if self._done:
-            return
-        self._objective.feed(window)
-        for stat, known in self._known.items():
-            known[:] = [*known[-60:], *pairs(window.series(stat))]
-        for steps, values in self._blocks.feed(window.series("loss")):
-            self._objective.passed(steps[-1])
-            if not self._start:
-                self._start, self._first = steps[0], fmean(values)
-            self._done = self._start > 1 or not is_fixed(self._objective) or len(self._means) == 399
-            rates = self._latest("lr", steps[-1], 2)
-            self._means.append(fmean(values))
-            chances = self._latest("loss_at_chance", steps[-1], 10)
-            level = fmean(list(self._means)[-3:])
-            error = _deviation(values) / math.sqrt(30 * min(3, len(self._means)))
-            bar = fmean(chances) if chances else self._first
-            if level < 0.9 * bar - 3 * error or bar <= 0:
-                self._done = True
-                if self._open:
-                    yield ended(self.name, steps[0])
-            if self._done:
-                return
-            if len(rates) == 2 and rates[1] > rates[0]:
-                self._means.clear()
-            elif 30 * len(self._means) >= self.steps and not self._open:
-                earlier = fmean(list(self._means)[1:-3] or [self._first])
-                falling = earlier - level > max((0.001 if level < bar else 0.01) * level, 3 * error)
-                # A little under chance may be a slow start, or no more than the commonest class.
-                slack = 0.03 if 30 * len(self._means) >= 3 * self.steps else 0.004
-                if not falling and level > (1 - slack) * bar - error:
-                    self._open = True
-                    yield Finding(
-                        self.name,
-                        "warning",
-                        self._start,
-                        f"After {count(steps[-1], 'step')} the loss is still {number(level)}; "
-                        f"{'chance is' if chances else 'it began at'} {number(bar)}.",
-                        last_step=steps[-1],
-                        evidence={"loss": level, "chance" if chances else "first": bar},
-                        stat="loss",
-                    )
-
-
-@dataclass
-class Overfitting(Detector):
-    """From a validation loss given to ``pug.log``."""
-
-    rise: float = 0.1
-    needs = ("val_loss", "loss")
-    kinds = (
-        Kind(
-            "overfitting",
-            "The validation loss rises while the training loss falls.",
-            signal="Three validations running are `rise` above the best, and by 3% of the first "
-            'training loss. It needs `pug.log({"val_loss": ...})`.',
-            look_alikes="Noise in a validation loss that is near zero.",
-            remedy="Go back to the best checkpoint. Stop earlier, regularise, or add data.",
-            symptoms=(
-                "overfit memorising",
-                "validation loss goes up",
-                "train test gap generalisation",
-            ),
-        ),
-    )
-
-    def __post_init__(self) -> None:
-        self._blocks = Blocks(5)
-        self._training: deque[tuple[int, float]] = deque(maxlen=2000)
-        self._first: float | None = None
-        self._best: tuple[float, int, float] | None = None
-        self._worse = 0
-
-    def observe(self, window: Window) -> Iterator[Finding]:
-        for steps, values in self._blocks.feed(window.series("loss")):
-            self._training.append((steps[-1], sum(values) / 5))
-            self._first = abs(self._training[0][1]) if self._first is None else self._first
-        stat = next((name for name in _VALIDATION if name in window.run_stats), "")
-        for step, loss in pairs(window.series(stat)):
-            recent = [value for when, value in self._training if when <= step][-6:]
-            if not recent or not math.isfinite(loss):
-                continue
-            if self._best is None or loss < self._best[0]:
-                if self._worse >= 3:
-                    yield ended(self.name, step)
-                self._best, self._worse = (loss, step, fmean(recent)), 0
-            best, when, then = self._best
-            if (
-                loss - best > max(self.rise * abs(best), 0.03 * (self._first or 0))
-                and fmean(recent) < then
-            ):
-                self._worse += 1
-                if self._worse >= 3:
-                    yield Finding(
-                        self.name,
-                        "warning",
-                        when,
-                        f"{stat} rose from {number(best)} at step {when:,} to {number(loss)}, "
-                        "while the "
-                        f"training loss fell from {number(then)} to {number(fmean(recent))}.",
-                        last_step=step,
-                        evidence={"val_loss": loss, "best": best, "best_step": when},
-                        stat=stat,
-                    )
-            elif self._worse < 3:
-                self._worse = 0
+    def _finding(self, steps: list[int], level: float, first: float) -> Finding:
+        if level < min(first, 0):
+            story = f"The loss falls without bound, from {number(first)} to {number(level)}."
+        else:
+            best = f" and {number(self._best)} at best" if self._best < 0.9 * first else ""
+            story = f"The loss is up to {number(level)}; it was {number(first)} at first{best}."
+        return Finding(
+            self.name,
+            "critical",
+            self._left or steps[0] - len(steps) * (self._high - 1),
+            story,
+            last_step=steps[-1],
+            advice="Check the loss's sign." if level < min(first, 0) else "",
+            evidence={"loss": level, "first": first},
+            stat="loss",
+        )

@@ -7,11 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from pulsegrad.detectors.tools import Blocks, ended, pairs
+from pulsegrad.detectors.tools import Blocks, ended, others, pairs
 from pulsegrad.parts import Detector
 from pulsegrad.records import Finding, Kind
 from pulsegrad.text import count, duration, number
-from pulsegrad.window import Window
+from pulsegrad.window import Step, Window
+
+_NEVER_ROSE = (
+    "Check that the rate is set, and that a warm-up's scheduler is stepped after every update. To "
+    "freeze layers, set requires_grad=False."
+)
 
 
 @dataclass
@@ -53,12 +58,14 @@ class LrZero(Detector):
     def __post_init__(self) -> None:
         self._groups: dict[str, _Group] = {}
         self._first: int | None = None
+        self._samples: list[Step] = []
         self._scheduler: list[tuple[int, float]] = []
 
     def observe(self, window: Window) -> Iterator[Finding]:
         if self._first is None and len(window):
             self._first = int(window.steps[0])
         self._scheduler += [*pairs(window.series("scheduler_step"))][: 4 - len(self._scheduler)]
+        self._samples = [*self._samples[-1:], *window.samples]
         found: list[Finding] = []
         for stat, series in window.run_stats.items():
             if stat == "lr" or (stat.startswith("lr_group_") and stat != "lr_group_0"):
@@ -83,18 +90,33 @@ class LrZero(Detector):
             long = group.low >= max(self.steps, (step - (self._first or 0)) / 20)
             if long and (not group.told or group.low % 100 == 0):
                 group.told = True
-                whose = "" if stat == "lr" else f" of parameter group {stat.rpartition('_')[2]}"
+                alone = "lr_group_1" not in window.run_stats
+                whose = "" if alone else f" of parameter group {stat[len('lr_group_') :] or 0}"
+                still = [] if alone else self._still(group.since, step)
+                place = f" That stops `{still[0]}`{others(still)}." if still else ""
                 peak = f", down from {number(group.peak)}" if group.peak else ""
                 yield Finding(
                     self.name,
                     "warning",
                     group.since,
                     f"The learning rate{whose} has been {number(rate)} for "
-                    f"{count(group.low, 'step')}{peak}.{self._hurry()}",
+                    f"{count(group.low, 'step')}{peak}.{place}{self._hurry()}",
                     last_step=step,
+                    module=still[0] if still else None,
+                    modules=still,
+                    advice="" if group.peak else _NEVER_ROSE,
                     evidence={"lr": rate, "peak": group.peak},
                     stat=stat,
                 )
+
+    def _still(self, since: int, step: int) -> list[str]:
+        """The modules that had a gradient and did not move in the latest sample, if others did."""
+        sample = next((s for s in reversed(self._samples) if since <= s.number <= step), None)
+        moves = sample.modules("update_rms") if sample else {}
+        if sample is None or not any(moves.values()):
+            return []
+        norms = sample.modules("grad_norm")
+        return [name for name, move in moves.items() if not move and norms.get(name)]
 
     def _hurry(self) -> str:
         if len(self._scheduler) < 4:
@@ -140,7 +162,8 @@ class ThroughputDrop(Detector):
                     self._open = False
                     yield ended(self.name, steps[0])
                 continue
-            self._since = self._since if self._slow else steps[0]
+            if not self._slow:
+                self._since = steps[sum(time < (usual + now) / 2 for time in times)]
             self._slow = [*self._slow[-999:], sum(times)]
             if len(self._slow) >= 2 and sum(self._slow) > 1 and not self._open:
                 self._open = True

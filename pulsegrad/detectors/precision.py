@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pulsegrad.detectors.tools import Changes, Paced, ended, events, others, pairs
+from pulsegrad.detectors.course import Paced
+from pulsegrad.detectors.tools import Changes, ended, events, others, pairs
 from pulsegrad.parts import Detector
 from pulsegrad.records import Finding, Kind, ModelInfo
 from pulsegrad.text import number
@@ -50,8 +51,9 @@ class GradUnderflow(Paced):
         if not shares or self.course.at(step.number).loss_left < 0.1:
             return {}
         # Under a large scale, a gradient of all zeros has some other cause.
-        if step.values.get("loss_scale", 1) > 64 and not any(
-            self.fraction < v < 1 for v in shares.values()
+        if step.values.get("loss_scale", 1) > 64 and (
+            self.course.opening(step, model)
+            or not any(self.fraction < v < 1 for v in shares.values())
         ):
             return dict.fromkeys(shares, False)
         common = _share(shares, model, self.fraction) >= 0.1
@@ -177,6 +179,7 @@ class AdamEpsilon(Paced):
 
     fraction: float = 0.8
     steps = 25
+    waits_for_gates = True
     needs = ("adam_eps_frac",)
     kinds = (
         Kind(
@@ -184,8 +187,8 @@ class AdamEpsilon(Paced):
             "Adam's eps outweighs the gradients and shrinks the updates, or is zero in fp16.",
             signal="eps exceeds sqrt(v) for `fraction` of the elements, in modules with `fraction` "
             "of the parameters, over 25 steps. Or weights are fp16 and eps is under 6e-8.",
-            look_alikes="Gradients of a loss that is nearly zero, and single biases, are left "
-            "alone.",
+            look_alikes="Gradients of a loss that is nearly zero, early ones behind a "
+            "zero-initialised layer, and single biases are left alone.",
             remedy="Lower eps to far below the size of the gradients, or scale the loss up.",
             symptoms=("adam eps epsilon", "updates shrink learning is slow with tiny gradients"),
             explains=("loss_plateau", "update_ratio"),

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
+from pulsegrad.globs import matches
 from pulsegrad.parts import Detector
 from pulsegrad.records import Finding, ModelInfo
 from pulsegrad.text import count
@@ -15,6 +14,8 @@ from pulsegrad.window import Event, Series, Step, Window
 
 SURE = 2
 """A verdict so plain that it needs no second sample."""
+MAYBE = -1
+"""A verdict that confirms nothing, but dates the trouble if a later one does."""
 LAYERS = ("linear", "conv", "recurrent")
 
 
@@ -49,6 +50,15 @@ def in_order(names: Iterable[str], model: ModelInfo) -> list[str]:
     known = [info for info in model.modules if info.name in wanted]
     known.sort(key=lambda info: not (info.parameters or info.role))
     return [info.name for info in known] + sorted(wanted - {info.name for info in known})
+
+
+def last_to_run(names: Sequence[str], model: ModelInfo) -> str:
+    """Of modules in order. A block often lists its norms after the parts that they feed."""
+    inner = [n for n in names if n not in model.by_name or model.by_name[n].role != "norm"]
+    block = names[-1].rpartition(".")[0]
+    if block and inner and inner[-1].startswith(f"{block}.") and "." in inner[-1][len(block) + 1 :]:
+        return inner[-1]
+    return names[-1]
 
 
 class Blocks:
@@ -105,49 +115,6 @@ def is_fixed(objective: Changes) -> bool:
     return bool(objective.get("supervised", True)) and not objective.get("rivals")
 
 
-@dataclass(frozen=True)
-class Progress:
-    """How training stands at one step."""
-
-    loss_left: float
-    """The recent loss over the first. 1 if that is not known."""
-    full_rate: bool
-    """The learning rate has finished warming up, and is at least half of its peak."""
-
-
-class Course:
-    """Follows the loss and the learning rate, for detectors that otherwise read only samples."""
-
-    def __init__(self) -> None:
-        self._first, self._peak = math.nan, 0.0
-        self._losses: list[float] = []
-        self._rates: list[float] = []
-        self._window = Window()
-
-    def feed(self, window: Window) -> None:
-        """Take a window, before asking about its steps."""
-        before, self._window = self._window, window
-        rates = before.series("lr").values.tolist()
-        self._losses = self._losses[-20:] + before.series("loss").values[-20:].tolist()
-        self._rates, self._peak = self._rates[-1:] + rates[-1:], max([self._peak, *rates])
-        if math.isnan(self._first) and len(losses := window.series("loss").values):
-            self._first = abs(float(losses[0])) or 1.0
-
-    def _until(self, stat: str, step: int) -> list[float]:
-        series = self._window.series(stat)
-        values: list[float] = series.values[: series.steps.searchsorted(step, "right")].tolist()
-        return values
-
-    def at(self, step: int) -> Progress:
-        """For a step of the latest window."""
-        losses = (self._losses + self._until("loss", step))[-20:]
-        rates = self._rates + self._until("lr", step)
-        left = sum(map(abs, losses)) / len(losses) / self._first if losses else 1.0
-        if len(rates) < 2:
-            return Progress(left, not rates)
-        return Progress(left, rates[-2] >= rates[-1] >= 0.5 * max(self._peak, *rates) > 0)
-
-
 class Streaks:
     """Confirms what holds for a module in several samples running."""
 
@@ -165,7 +132,8 @@ class Streaks:
                 since, seen = self._bad.get(name, (step, 0))
                 self._bad[name] = since, seen + 1
                 self._good.pop(name, None)
-                if bad == SURE or (seen + 1 >= self._samples and step - since >= self._steps):
+                lasted = seen + 1 >= self._samples and step - since >= self._steps
+                if bad == SURE or (lasted and bad != MAYBE):
                     confirmed[name] = since
                     self._confirmed.add(name)
             elif name in self._confirmed:
@@ -179,7 +147,18 @@ class Streaks:
         return confirmed, cleared
 
 
-class Sampled(Detector):
+class Placed(Detector):
+    """A detector that leaves muted modules out itself, so that they neither date nor lead a finding."""
+
+    muted: Sequence[str] = ()
+    """Set by the core."""
+
+    def hears(self, name: str) -> bool:
+        """Whether this module is to be reported."""
+        return not (self.muted and name and matches(name, self.muted))
+
+
+class Sampled(Placed):
     """A detector that judges modules, or the run as "", at each sampled step."""
 
     samples = 3
@@ -194,12 +173,18 @@ class Sampled(Detector):
         """The message and other fields of the finding, given the modules in order."""
         raise NotImplementedError
 
+    def verdicts(self, step: Step, model: ModelInfo) -> Mapping[str, int]:
+        """Those of ``judge`` that count."""
+        found = self.judge(step, model)
+        return {n: bad for n, bad in found.items() if self.hears(n)} if self.muted else found
+
     def observe(self, window: Window) -> Iterator[Finding]:
         if "_streaks" not in vars(self):
             self._streaks = Streaks(self.samples, self.steps)
             self._open: set[str] = set()
         for step in window.samples:
-            confirmed, cleared = self._streaks.update(step.number, self.judge(step, window.model))
+            verdicts = self.verdicts(step, window.model)
+            confirmed, cleared = self._streaks.update(step.number, verdicts)
             if confirmed:
                 self._open.update(confirmed)
                 names = in_order(confirmed.keys() - {""}, window.model)
@@ -215,16 +200,3 @@ class Sampled(Detector):
             self._open.difference_update(cleared)
             if cleared and not self._open:
                 yield ended(self.name, step.number)
-
-
-class Paced(Sampled):
-    """One that also asks how far training has come."""
-
-    @cached_property
-    def course(self) -> Course:
-        """Fed with each window before it is judged."""
-        return Course()
-
-    def observe(self, window: Window) -> Iterator[Finding]:
-        self.course.feed(window)
-        return super().observe(window)

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pulsegrad.detectors.tools import Sampled, ended, events, others
+from pulsegrad.detectors.tools import Placed, Sampled, ended, events, others
 from pulsegrad.parts import Detector
 from pulsegrad.records import Finding, Kind, ModelInfo
 from pulsegrad.text import count, number
 from pulsegrad.window import Step, Window
 
 
-class NotOptimized(Detector):
+class NotOptimized(Placed):
     """Parameters that get gradients and never move."""
 
     kinds = (
@@ -37,8 +37,9 @@ class NotOptimized(Detector):
         for event in window.events:
             if event.name not in ("not_optimized", "unregistered"):
                 continue
-            if not (names := list(event.modules)):
+            if not event.modules:
                 yield ended(self.name, event.step)
+            if not (names := list(filter(self.hears, event.modules))):
                 continue
             held = event.name == "unregistered"
             story = "holds parameters that are not registered" if held else "is in no optimizer"
@@ -121,7 +122,8 @@ class EvalMode(Sampled):
             "Dropout or batch-norm layers went into eval mode, and training carried on.",
             signal="A layer that was in training mode is in eval mode in 3 samples running.",
             look_alikes="Layers in eval mode from the start may be frozen on purpose: for dropout "
-            "that is `info`, and for batch norm nothing.",
+            "that is `info`, and for batch norm nothing. Batch norm whose weights are frozen at the "
+            "same time is `info`.",
             remedy="Call model.train() after each validation.",
             symptoms=(
                 "forgot model.train() after validation",
@@ -133,11 +135,13 @@ class EvalMode(Sampled):
     )
 
     def __init__(self) -> None:
-        self._trained: set[str] = set()
+        self._trained: dict[str, bool] = {}
+        """Those seen in training mode, and whether they had trainable weights then."""
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
         flags = step.modules("eval_mode")
-        self._trained.update(name for name, flag in flags.items() if not flag)
+        trainable = step.modules("weight_norm")
+        self._trained |= {name: name in trainable for name in flags if not flags[name]}
         never = not self._trained and any(
             model.by_name[n].role == "dropout" for n in flags if n in model.by_name
         )
@@ -151,6 +155,13 @@ class EvalMode(Sampled):
             "evidence": {"modules": len(names)},
             "stat": "loss",
         }
+        trainable = step.modules("weight_norm")
+        if all(self._trained.get(name) and name not in trainable for name in names):
+            return found | {
+                "severity": "info",
+                "message": f"`{names[0]}`{others(names)} froze and switched to eval mode.",
+                "advice": "Unless that is meant, call model.train() after each validation.",
+            }
         if self._trained:
             return found | {
                 "message": f"Training went on after `{names[0]}`{others(names)} switched to eval "

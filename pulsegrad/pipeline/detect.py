@@ -26,6 +26,10 @@ class Slot:
     _kinds: set[str] = field(default_factory=set)
     _modules: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        if self.mute and hasattr(self.detector, "muted"):
+            self.detector.muted = self.mute
+
     def observe(self, window: Window) -> list[Finding]:
         """Its findings for this window. Raises whatever it does, or if it breaks the contract."""
         answer = self.detector.observe(window)
@@ -59,8 +63,7 @@ class Slot:
             return None
         if finding.module is None or finding.module in left:
             return replace(finding, modules=tuple(left))
-        message = finding.message.replace(f"`{finding.module}`", "a muted module")
-        message += f" Not muted: `{left[0]}`."
+        message = f"{finding.message} `{finding.module}` is muted, but `{left[0]}` is affected too."
         return replace(finding, module=left[0], modules=tuple(left), message=message)
 
 

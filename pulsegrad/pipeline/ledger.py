@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -94,11 +95,14 @@ class Ledger:
         def root(key: str) -> str:
             return root(parent[key]) if key in parent else key
 
-        for symptom in reversed(ordered):
-            for cause in ordered:
-                if root(cause.id) != symptom.id and self._explains(cause, symptom):
-                    parent[symptom.id] = cause.id
-                    break
+        # Causes that came first choose first, so that a late effect cannot head its own cause.
+        for lateness in (0, SLACK, math.inf):
+            for symptom in reversed(ordered):
+                for cause in ordered:
+                    if symptom.id in parent or cause.step > symptom.step + lateness:
+                        break
+                    if root(cause.id) != symptom.id and self._explains(cause, symptom):
+                        parent[symptom.id] = cause.id
         return {
             key: replace(finding, caused_by=root(key) if key in parent else None)
             for key, finding in found.items()

@@ -1,0 +1,206 @@
+"""Whether the model learns, and whether what it learns holds for new data."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from pulsegrad.detectors.course import Targets
+from pulsegrad.detectors.tools import Blocks, Changes, ended, is_fixed, pairs
+from pulsegrad.parts import Detector
+from pulsegrad.records import Finding, Kind
+from pulsegrad.text import count, number
+from pulsegrad.window import Window
+
+_VALIDATION = tuple(
+    f"{split}{mark}loss" for mark in "_/" for split in ("val", "eval", "valid", "validation")
+)
+
+
+def _deviation(values: list[float]) -> float:
+    mean = fmean(values)
+    return math.sqrt(fmean([(value - mean) * (value - mean) for value in values]))
+
+
+@dataclass
+class LossPlateau(Detector):
+    """Only for a run that starts at step 1: a resumed one may have done its learning."""
+
+    steps: int = 180
+    needs = ("loss", "loss_at_chance")
+    kinds = (
+        Kind(
+            "loss_plateau",
+            "The model never began to learn.",
+            signal="After `steps` steps at a steady or falling learning rate, a supervised loss "
+            "has "
+            "no downward trend and is no better than chance, or than at first where chance is "
+            "unknown.",
+            look_alikes="Warm-up, convergence, fine-tuning that starts better than chance, GANs and "
+            "reinforcement learning. Except for a classifier, it is `info` while the outputs vary "
+            "enough to explain part of the targets, as those of a trained model do.",
+            remedy="Overfit a single batch first. Check that inputs and labels still belong "
+            "together, "
+            "and vary the learning rate tenfold.",
+            symptoms=(
+                "loss does not decrease",
+                "flat stuck plateau",
+                "model is not learning",
+                "chance accuracy",
+            ),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._objective = Changes("objective")
+        self._blocks, self._targets = Blocks(30), Targets()
+        self._means: deque[float] = deque(maxlen=400)
+        self._known: dict[str, list[tuple[int, float]]] = {"lr": [], "loss_at_chance": []}
+        self._shares: list[tuple[int, float]] = []
+        """The loss over chance, batch by batch, which cancels how hard each batch is."""
+        self._start, self._first = 0, math.nan
+        self._done = False
+        self._told = ""
+
+    def _latest(self, stat: str, step: int, most: int) -> list[float]:
+        return [value for when, value in self._known[stat] if when <= step][-most:]
+
+    def _learned(self, step: int, level: float) -> bool:
+        outputs = self._targets.at(step)
+        if outputs.moving and self._targets.explain(step, level):
+            return True
+        shares = [share for when, share in self._shares if when <= step][-5:]
+        return not outputs.classifies and len(shares) == 5 and median(shares) < 0.7
+
+    def _knows_nothing(self, step: int, level: float) -> bool:
+        outputs = self._targets.at(step)
+        if outputs.variation is None:
+            return outputs.chance is not None
+        return outputs.variation < 0.5 * math.sqrt(max(outputs.chance or level, 0.0))
+
+    def observe(self, window: Window) -> Iterator[Finding]:
+        if self._done:
+            return
+        self._objective.feed(window)
+        self._targets.feed(window)
+        self._shares = self._shares[-60:] + [
+            (step.number, step.loss / chance)
+            for step in window.samples
+            if step.loss is not None and (chance := step.values.get("loss_at_chance"))
+        ]
+        for stat, known in self._known.items():
+            known[:] = [*known[-60:], *pairs(window.series(stat))]
+        for steps, values in self._blocks.feed(window.series("loss")):
+            self._objective.passed(steps[-1])
+            if not self._start:
+                self._start, self._first = steps[0], fmean(values)
+            self._done = self._start > 1 or not is_fixed(self._objective) or len(self._means) == 399
+            rates = self._latest("lr", steps[-1], 2)
+            self._means.append(fmean(values))
+            chances = self._latest("loss_at_chance", steps[-1], 10)
+            level = fmean(list(self._means)[-3:])
+            error = _deviation(values) / math.sqrt(30 * min(3, len(self._means)))
+            bar = fmean(chances) if chances else self._first
+            if level < 0.9 * bar - 3 * error or bar <= 0 or self._learned(steps[-1], level):
+                self._done = True
+                if self._told:
+                    yield ended(self.name, steps[0])
+            if self._done:
+                return
+            if len(rates) == 2 and rates[1] > rates[0]:
+                self._means.clear()
+            elif 30 * len(self._means) >= self.steps and self._told != "warning":
+                earlier = fmean(list(self._means)[1:-3] or [self._first])
+                falling = earlier - level > max((0.001 if level < bar else 0.01) * level, 3 * error)
+                # A little under chance may be a slow start, or no more than the commonest class.
+                slack = 0.03 if 30 * len(self._means) >= 3 * self.steps else 0.004
+                if not falling and level > (1 - slack) * bar - error:
+                    clear = _deviation(list(self._means)[1:] or [level]) < 0.15 * bar
+                    sure = clear and self._knows_nothing(steps[-1], level)
+                    self._told = "warning" if sure else "info"
+                    yield Finding(
+                        self.name,
+                        self._told,
+                        self._start,
+                        f"After {count(steps[-1], 'step')} the loss is still {number(level)}; "
+                        f"{'chance is' if chances else 'it began at'} {number(bar)}.",
+                        last_step=steps[-1],
+                        evidence={"loss": level, "chance" if chances else "first": bar},
+                        stat="loss",
+                    )
+
+
+@dataclass
+class Overfitting(Detector):
+    """From a validation loss given to ``pug.log``."""
+
+    rise: float = 0.1
+    needs = ("val_loss", "loss")
+    kinds = (
+        Kind(
+            "overfitting",
+            "The validation loss rises while the training loss falls.",
+            signal="Three validations running are `rise` above the best, by 3% of the first "
+            'training loss, and by 4 times their own noise. It needs `pug.log({"val_loss": ...})`.',
+            look_alikes="Noise in a validation loss that is near zero, or that rests on few examples.",
+            remedy="Go back to the best checkpoint. Stop earlier, regularise, or add data.",
+            symptoms=(
+                "overfit memorising",
+                "validation loss goes up",
+                "train test gap generalisation",
+            ),
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        self._blocks = Blocks(5)
+        self._training: deque[tuple[int, float]] = deque(maxlen=2000)
+        self._first: float | None = None
+        self._best: tuple[float, int, float] | None = None
+        self._worse = 0
+        self._recent: deque[float] = deque(maxlen=30)
+
+    def _noise(self) -> float:
+        """How far a validation usually is from the line between its neighbours."""
+        seen = list(self._recent)
+        bends = [abs(b - (a + c) / 2) for a, b, c in zip(seen, seen[1:], seen[2:], strict=False)]
+        return median(bends) if len(bends) >= 6 else 0.0
+
+    def observe(self, window: Window) -> Iterator[Finding]:
+        for steps, values in self._blocks.feed(window.series("loss")):
+            self._training.append((steps[-1], sum(values) / 5))
+            self._first = abs(self._training[0][1]) if self._first is None else self._first
+        stat = next((name for name in _VALIDATION if name in window.run_stats), "")
+        for step, loss in pairs(window.series(stat)):
+            recent = [value for when, value in self._training if when <= step][-6:]
+            if not recent or not math.isfinite(loss):
+                continue
+            self._recent.append(loss)
+            if self._best is None or loss < self._best[0]:
+                if self._worse >= 3:
+                    yield ended(self.name, step)
+                self._best, self._worse = (loss, step, fmean(recent)), 0
+            best, when, then = self._best
+            if (
+                loss - best
+                > max(self.rise * abs(best), 0.03 * (self._first or 0), 4 * self._noise())
+                and fmean(recent) < then
+            ):
+                self._worse += 1
+                if self._worse >= 3:
+                    yield Finding(
+                        self.name,
+                        "warning",
+                        when,
+                        f"{stat} rose from {number(best)} at step {when:,} to {number(loss)}, "
+                        "while the "
+                        f"training loss fell from {number(then)} to {number(fmean(recent))}.",
+                        last_step=step,
+                        evidence={"val_loss": loss, "best": best, "best_step": when},
+                        stat=stat,
+                    )
+            elif self._worse < 3:
+                self._worse = 0
