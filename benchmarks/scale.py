@@ -1,6 +1,7 @@
 """Memory, store size and answer times on long, wide and many runs: python -m benchmarks.scale [PART ...]"""
 
 import multiprocessing
+import os
 import resource
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -103,18 +106,28 @@ def _peak(folder, watched):
     with pug.init(dir=folder, disabled=not watched):
         for _ in range(6):
             step()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
 def memory(folder):
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        bare, watched = pool.map(_peak, [folder] * 2, [False, True])
-    print(
-        f"distilgpt2: peak {bare:,.0f} MB bare, {watched:,.0f} MB watched "
-        f"({watched / bare - 1:+.1%})"
-    )
+    """How the heap fragments varies from run to run, unless large blocks are kept out of it."""
+    for label, repeats, settings in (
+        ("default allocator", 5, {}),
+        ("large blocks mapped", 1, {"MALLOC_MMAP_THRESHOLD_": "131072"}),
+    ):
+        context = multiprocessing.get_context("spawn")
+        with (
+            patch.dict(os.environ, settings),
+            ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool,
+        ):
+            bare, watched = (
+                sorted(round(pool.submit(_peak, folder, on).result()) for _ in range(repeats))
+                for on in (False, True)
+            )
+        print(
+            f"distilgpt2, {label}: peak MB {bare} bare, {watched} watched "
+            f"(medians {median(watched) / median(bare) - 1:+.1%})"
+        )
 
 
 def start(folder):
