@@ -23,8 +23,9 @@ lint: $(VENV)/.dev
 # The tracker tests again, with the oldest clients that the extras allow.
 test-old-clients:
 	$(MAKE) VENV=$(VENV)-old $(VENV)-old/.demo
-	$(VENV)-old/bin/pip install -q "mlflow==2.22.*" "wandb==0.23.0" tensorboard pytest pytest-timeout
-	$(VENV)-old/bin/pytest tests/sinks/test_wandb.py tests/sinks/test_mlflow.py
+	$(VENV)-old/bin/pip install -q "mlflow==2.22.*" "wandb==0.23.0" "tensorboard==2.17.*" \
+		"sqlalchemy<2.1" accelerate hypothesis lightning pytest pytest-timeout transformers
+	$(VENV)-old/bin/pytest tests/sinks
 
 generate: $(VENV)/.dev
 	$(BIN)/python -m scripts.generate

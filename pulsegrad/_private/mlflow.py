@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
 from typing import Any
+
+_SEND = "_get_http_response_with_retries"
+_timeout: ContextVar[float | None] = ContextVar("pulsegrad_mlflow_timeout", default=None)
 
 
 def _fluent(name: str) -> Any:
@@ -20,3 +28,50 @@ def experiment_id() -> str | None:
     """The experiment that ``start_run()`` would use."""
     find = _fluent("_get_experiment_id")
     return find() if find else None
+
+
+def end_run(client: Any, run_id: str, status: str, milliseconds: int) -> None:
+    """``set_terminated`` would also print to the user's stdout, and stop their logging queue."""
+    try:
+        update = client._tracking_client.store.update_run_info
+    except AttributeError:
+        client.set_terminated(run_id, status, milliseconds)
+    else:
+        code = sys.modules["mlflow.entities"].RunStatus.from_string(status)
+        update(run_id, run_status=code, end_time=milliseconds, run_name=None)
+
+
+def allow_single_tries() -> bool:
+    """Make ``single_tries`` take effect. False if this client does not allow it."""
+    module = sys.modules.get("mlflow.utils.rest_utils")
+    if (send := getattr(module, _SEND, None)) is None:
+        return False
+    if not hasattr(send, "pulsegrad"):
+        signature = inspect.signature(send)
+        if "max_retries" not in signature.parameters:
+            return False
+
+        @wraps(send)
+        def request(*args: Any, **kwargs: Any) -> Any:
+            if (timeout := _timeout.get()) is None:
+                return send(*args, **kwargs)
+            call = signature.bind(*args, **kwargs | {"timeout": timeout})
+            call.arguments["max_retries"] = 0
+            return send(*call.args, **call.kwargs)
+
+        vars(request)["pulsegrad"] = True
+        setattr(module, _SEND, request)
+    return True
+
+
+@contextmanager
+def single_tries(timeout: float) -> Iterator[None]:
+    """Try each request of this thread once, and leave the user's own calls as they are.
+
+    The client would retry for minutes, drawing on Python's global random numbers as it does.
+    """
+    token = _timeout.set(timeout)
+    try:
+        yield
+    finally:
+        _timeout.reset(token)

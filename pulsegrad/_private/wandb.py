@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,12 @@ def before_finish(run: Any, callback: Callable[[], None]) -> bool:
 def is_finished(run: Any) -> bool:
     """Reading ``run.step`` after this would block for 30 seconds."""
     return bool(getattr(run, "_is_finished", False))
+
+
+def latest_run() -> Any:
+    """The newest unfinished run. One made with ``reinit="create_new"`` is not in ``wandb.run``."""
+    setup = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
+    return getattr(setup, "most_recent_active_run", None)
 
 
 @contextmanager

@@ -15,12 +15,14 @@ from pulsegrad.pipeline.hub import Hub, Plan
 from pulsegrad.pipeline.lane import Lane
 from pulsegrad.pipeline.ledger import Ledger
 from pulsegrad.pipeline.runner import Job
-from pulsegrad.records import Finding, Kind, Note, Run, Status
+from pulsegrad.records import Change, Finding, Kind, Note, Run, Status
 from pulsegrad.text import count
 from pulsegrad.window import Window
 
 Bindings = Mapping[Lane, object]
 _DETAIL_SECONDS = 10.0
+_AMEND_SECONDS = 1.0
+"""Kept back from the last wait, for the store to record which sinks did not finish."""
 
 
 class Feed:
@@ -35,6 +37,7 @@ class Feed:
         self._lock = threading.RLock()
         self._bindings: Bindings = {}
         self._started: set[Lane] = set()
+        self._told: dict[str, Finding] = {}
         self._notes: dict[tuple[str, str], Note] = {}
         self._lost: dict[str, int] = {}
         self._details_due = 0.0
@@ -83,6 +86,8 @@ class Feed:
             for lane in self._lanes:
                 if lane.on and (trouble := lane.trouble(self.run.id)):
                     text = f"sink {lane.name} is behind: {trouble}"
+                    if lane.syncs and self.run.dir:
+                        text += f". `pug sync {self.run.id} --to {lane.name}` sends what is missing"
                     notes += (note := Note("failure", f"delivery to {lane.name}", text),)
                     self._hub.say_once(note)
             self.run = replace(self.run, notes=notes, **changes)
@@ -118,6 +123,13 @@ class Feed:
             if lane not in self._started:
                 self._started.add(lane)
                 lane.send("pulsegrad_run_started", self.run, self._bindings.get(lane))
+                for finding in self._told.values():  # For a tracker that has only now gone live.
+                    opened = replace(finding, resolved=False)
+                    lane.send_finding(self.run, opened, Change.OPENED, self._bindings.get(lane))
+                    if finding.resolved:
+                        lane.send_finding(
+                            self.run, finding, Change.RESOLVED, self._bindings.get(lane)
+                        )
         return self._lanes
 
     def submit(self, window: Window, bindings: Bindings | None, **changes: Any) -> None:
@@ -151,23 +163,35 @@ class Feed:
                 for lane in self._open_lanes():
                     binding = (self._bindings if bindings is None else bindings).get(lane)
                     lane.send_finding(self.run, finding, change, binding)
+                self._told[finding.id] = finding
                 self.on_finding(finding)
 
     def flush(self, deadline: float, lanes: Sequence[Lane] | None = None) -> bool:
-        """Send the latest state of everything, and wait for these sinks, or all, to write it out."""
+        """Send the latest state of everything. True once these sinks, or all, have written it out."""
         if not self._opened:
             return True
-        self.report((), details=True)
-        self.announce()
+        ended = self.run.status is not Status.RUNNING
+        if not ended:
+            self.report((), details=True)
+            self.announce()
         wanted = self._lanes if lanes is None else lanes
-        # The store goes first, since other sinks may read the run back from it.
-        for store in (lane for lane in self._lanes if wanted and lane.name == "sqlite"):
+        stores = [lane for lane in self._lanes if wanted and lane.name == "sqlite"]
+        for store in stores:  # It goes first, since other sinks may read the run back from it.
             store.wait(store.request_flush(), min(deadline, time.monotonic() + 1.5))
         asked = [(lane, lane.request_flush()) for lane in wanted]
-        return all([lane.wait(done, deadline) for lane, done in asked])  # noqa: C419 (wait for each)
+        spare = min(_AMEND_SECONDS, (deadline - time.monotonic()) / 4) if ended else 0.0
+        done = [lane.wait(event, deadline - spare) for lane, event in asked]
+        with self._lock:
+            notes = self.run.notes
+            self.update()
+            amend = ended and self.run.notes != notes
+        for store in stores if amend else ():
+            store.send("pulsegrad_run_finished", self.run, None)
+            store.wait(store.request_flush(), deadline)
+        return all(done) and not any(lane.trouble(self.run.id) for lane in wanted)
 
     def finish(self, status: Status, error: str | None, **changes: Any) -> None:
-        """End the run. Nothing reaches the sinks after this."""
+        """End the run. After this, only the store may hear of it again."""
         with self._lock:
             self.report((), details=True)
             lanes = self._open_lanes()

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pulsegrad.pipeline.pressure import cells, thinned
 from pulsegrad.plugins import bound_hooks, check_hooks
 from pulsegrad.records import Change, Finding, Run
+from pulsegrad.sinks.tracker import MORE, TrackerSink
 from pulsegrad.window import Window
 
 MOST_CELLS = 1_000_000
 _IDLE_SECONDS = 1.0
-_SLOW_SECONDS = 4.0
-_HUNG_SECONDS = 9.0
-"""Nobody waits for a sink that has spent this long in one call."""
+_SLOW_SECONDS = 15.0
+"""A sink that has spent this long in one call is said not to answer; after twice that, nobody waits."""
+_SPIN_SECONDS = 30.0
+"""One that has computed for this long in one call is stopped."""
+_HUNG_SECONDS = 6.0
+"""Nobody begins to wait for a call that has been waited for this long."""
 
 
 @dataclass(eq=False)
@@ -45,28 +51,35 @@ class Lane:
         self.name = name
         self.on = True
         self.cpu_seconds = 0.0
+        self.syncs = isinstance(sink, TrackerSink)
+        """Whether ``pug sync`` can send what it misses."""
         self._hooks = bound_hooks(sink)
         self.bind = self._hooks.get("pulsegrad_bind")
         self._on_failure = on_failure
         self._keeps_all = keeps_all
         self._queue: deque[_Call] = deque()
         self._cells = 0
-        self._troubles: dict[str, str | None] = {}
+        self._troubles: dict[str, str] = {}
+        self._ending: set[str] = set()
         self._waiters: list[threading.Event] = []
         self._open: dict[str, _Call] = {}
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._closed = False
         self._called = math.inf
+        self._waited = 0.0
+        self._given_up = False
 
     def send(self, hook: str, run: Run, binding: object) -> None:
         """Queue a hook that takes nothing but the run. An empty name only updates the run."""
         with self._changed:
-            if not hook and self._queue and self._queue[-1].run.id == run.id:
-                last = self._queue[-1]
-                if last.binding == binding:
+            if not hook:
+                last = next((c for c in reversed(self._queue) if c.run.id == run.id), None)
+                if last and last.binding == binding:
                     last.run = run
                     return
+            elif hook == "pulsegrad_run_finished":
+                self._ending.add(run.id)
             self._put(_Call(hook, run, binding))
 
     def send_stats(self, run: Run, window: Window, binding: object) -> int:
@@ -114,19 +127,39 @@ class Lane:
     def _call(self, hook: str, *arguments: object) -> object:
         answer = None
         if hook in self._hooks and self.on:
-            self._called = time.monotonic()
+            self._called, self._waited = time.monotonic(), 0.0
             try:
                 answer = self._hooks[hook](*arguments)
             except BaseException as error:
                 self.switch_off(error)
-            self._called = math.inf
+            self._called, self._waited, self.cpu_seconds = math.inf, 0.0, time.thread_time()
         return answer
+
+    def _hear(self, run: Run, answer: object) -> None:
+        if isinstance(answer, str) and answer:
+            self._troubles[run.id] = answer
+        else:
+            self._troubles.pop(run.id, None)
 
     def trouble(self, run_id: str) -> str | None:
         """Why the sink is behind with a run, if it is."""
         if time.monotonic() - self._called > _SLOW_SECONDS:
-            return "it is not answering"
-        return self._troubles.get(run_id)
+            self._stop_if_spinning()
+            return "it is not answering" if self.on else None
+        late = "it did not finish in time" if run_id in self._ending else None
+        return self._troubles.get(run_id, late) if self.on else None
+
+    def _stop_if_spinning(self) -> None:
+        """An endless loop would go on taking the GIL from training."""
+        if not (self.on and self._thread and (ident := self._thread.ident)):
+            return
+        with suppress(AttributeError, OSError):  # Not every system has a clock for each thread.
+            used = time.clock_gettime(time.pthread_getcpuclockid(ident)) - self.cpu_seconds
+            if used > _SPIN_SECONDS:
+                self.switch_off(TimeoutError(f"it computed for {used:.0f} s without returning"))
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(ident), ctypes.py_object(SystemExit)
+                )
 
     def switch_off(self, error: BaseException) -> None:
         """Name the sink, and call it no more."""
@@ -136,30 +169,38 @@ class Lane:
         if was_on:
             self._on_failure(f"sink {self.name}", error)
 
+    def _deliver(self, call: _Call) -> None:
+        answer = self._call(call.hook, call.run, *call.payload, call.binding)
+        if call.hook != "pulsegrad_run_finished":
+            self._open[call.run.id] = _Call("", call.run, call.binding)
+            return
+        self._open.pop(call.run.id, None)
+        if isinstance(answer, str):
+            self._hear(call.run, answer)
+        self._ending.discard(call.run.id)
+
     def _work(self) -> None:
+        waiters: list[threading.Event] = []
         while True:
             with self._changed:
-                if not (self._queue or self._waiters or self._closed):
+                if not (self._queue or waiters or self._waiters or self._closed):
                     self._changed.wait(_IDLE_SECONDS if "pulsegrad_flush" in self._hooks else None)
-                burst, waiters, self._waiters = len(self._queue), self._waiters, []
-                closing = self._closed
+                waiters = [waiter for waiter in (*waiters, *self._waiters) if not waiter.is_set()]
+                burst, self._waiters, closing = len(self._queue), [], self._closed
             for _ in range(burst):
                 with self._changed:
                     if not self._queue:
                         break
                     call = self._queue.popleft()
                     self._cells -= call.cells
-                self._call(call.hook, call.run, *call.payload, call.binding)
-                self._open[call.run.id] = _Call("", call.run, call.binding)
-                if call.hook == "pulsegrad_run_finished":
-                    del self._open[call.run.id]
-                    self._troubles.pop(call.run.id, None)
+                self._deliver(call)
+            more = False
             for call in self._open.values():
                 answer = self._call("pulsegrad_flush", call.run, call.binding, bool(waiters))
-                self._troubles[call.run.id] = answer if isinstance(answer, str) else None
-            self.cpu_seconds = time.thread_time()
-            for waiter in waiters:
-                waiter.set()
+                self._hear(call.run, answer)
+                more |= answer is MORE
+            while waiters and (closing or not more):
+                waiters.pop().set()
             if closing:
                 return
 
@@ -177,18 +218,22 @@ class Lane:
 
     def wait(self, done: threading.Event, deadline: float) -> bool:
         """Wait for a flush, until the deadline or until the sink counts as hung."""
-        while not done.is_set():
-            if (left := min(deadline, self._called + _HUNG_SECONDS) - time.monotonic()) <= 0:
-                return False
-            done.wait(min(left, 0.5))
-        return True
+        hung = self._waited > _HUNG_SECONDS
+        while not (hung or done.is_set()):
+            now = time.monotonic()
+            if (left := min(deadline, self._called + 2 * _SLOW_SECONDS) - now) <= 0:
+                break
+            done.wait(min(left, 0.25))
+            self._waited += time.monotonic() - now if self._called < now else 0.0
+        self._given_up = given_up = not done.is_set()
+        done.set()  # Nobody waits any more, so the sink need not hurry.
+        return not given_up
 
     def close(self, deadline: float) -> None:
-        """Let the thread end, and wait for that until the deadline."""
+        """Let the thread end. Wait for that until the deadline, unless the last wait was in vain."""
         with self._changed:
             self._closed = True
             self._changed.notify()
-        if self._thread and self._thread is not threading.current_thread():
-            self._thread.join(
-                max(0.0, min(deadline, self._called + _HUNG_SECONDS) - time.monotonic())
-            )
+        if self._thread and self._thread is not threading.current_thread() and not self._given_up:
+            deadline = min(deadline, self._called + 2 * _SLOW_SECONDS)
+            self._thread.join(max(0.0, deadline - time.monotonic()))

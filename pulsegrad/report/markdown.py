@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 
 from pulsegrad.records import Finding, Run
 from pulsegrad.report import death
-from pulsegrad.report.verdict import Verdict, judge
-from pulsegrad.text import plain
+from pulsegrad.report.verdict import Verdict
+from pulsegrad.text import encodable, plain
 
 COLUMNS = ("severity", "kind", "module", "since step", "state", "what", "try")
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|&#~!$]|:(?=//)|(?<=www)\.")
@@ -40,7 +39,11 @@ def state(finding: Finding) -> str:
 def rows(verdict: Verdict) -> list[list[str | int]]:
     """The findings in plain text, under ``COLUMNS``."""
     return [
-        [f.severity.value, f.kind, f.module or "", f.step, state(f), f.message, f.advice]
+        [
+            *map(encodable, (f.severity.value, f.kind, f.module or "")),
+            f.step,
+            *map(encodable, (state(f), f.message, f.advice)),
+        ]
         for f in verdict.ordered
     ]
 
@@ -50,23 +53,28 @@ def title(run: Run) -> str:
     return f"PulseGrad ({prose(run.label)})" if run.label else "PulseGrad"
 
 
-def headline(run: Run, verdict: Verdict) -> str:
-    """The verdict and the worst finding, in a few lines."""
-    lines = [f"**{title(run)}: {prose(verdict.line)}**"]
-    for finding in verdict.headlines[:1]:
-        lines.append(f"{prose(finding.message)} **Try:** {prose(finding.advice)}")
-    return "\n\n".join(lines)
+def headlines(run: Run, verdict: Verdict) -> list[str]:
+    """The verdict with the worst finding, and for want of room without it."""
+    line = f"**{title(run)}: {prose(verdict.line)}**"
+    return [
+        *(
+            f"{line}\n\n{prose(f.message)}" + (f" **Try:** {prose(f.advice)}" if f.advice else "")
+            for f in verdict.headlines[:1]
+        ),
+        line,
+    ]
 
 
-def document(run: Run, findings: Iterable[Finding]) -> str:
+def document(run: Run, verdict: Verdict) -> str:
     """The verdict, all findings, how the run died and what was not observed."""
-    verdict = judge(run, findings)
     lines = [f"### {title(run)}: {prose(verdict.line)}", ""]
     if verdict.ordered:
-        lines += ["| " + " | ".join(COLUMNS) + " |", "|" + "---|" * len(COLUMNS)]
-    for row in rows(verdict):
-        cells = [f"**{row[0]}**", *(code(str(cell)) if cell else "" for cell in row[1:3])]
-        lines.append("| " + " | ".join(cells + [prose(str(cell)) for cell in row[3:]]) + " |")
+        # TensorBoard shares out the width by length of text, and breaks words in a short column.
+        lines += ["| Finding | What happened | What to try |", "|---|---|---|"]
+    for f in verdict.ordered:
+        place = f" in {code(f.module)}" if f.module else ""
+        which = f"**{f.severity}** {code(f.kind)}{place} since step {f.step:,} ({prose(state(f))})"
+        lines.append(f"| {which} | {prose(f.message)} | {prose(f.advice)} |")
     told = death.describe(run)
     remarks = [*(told.lines() if told else ()), *(note.text for note in run.notes)]
     return "\n".join([*lines, "", *(f"- {prose(remark)}" for remark in remarks)]).rstrip() + "\n"

@@ -7,128 +7,135 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from pulsegrad._private import mlflow as private
 from pulsegrad._private.trainers import lightning_mlflow_run
-from pulsegrad.records import Run
+from pulsegrad.errors import SettingsError
+from pulsegrad.records import Run, Status
 from pulsegrad.report import markdown
 from pulsegrad.report.verdict import Verdict
 from pulsegrad.say import say
-from pulsegrad.sinks.charts import Row
-from pulsegrad.sinks.tracker import Destination, TrackerSink, failed, recall, remember, require
+from pulsegrad.sinks.charts import Row, axis
+from pulsegrad.sinks.link import Destination
+from pulsegrad.sinks.tracker import HEALTH, TrackerSink, recall, remember, require
 from pulsegrad.text import encodable
 
-_BATCH = 250
-"""Larger requests would hold a SQLite backend's lock for long enough to slow the user's calls."""
+_BATCH, _LARGEST_BATCH = 250, 1000
+"""Large requests hold a SQLite backend's lock for long enough to slow the user's calls."""
 _PERIOD = 5.0
+_REQUEST_SECONDS = 30.0
 _DESCRIPTION, _TABLES = "mlflow.note.content", "mlflow.loggedArtifacts"
+_SOURCE = "mlflow.source.name"
 _LONGEST_TAG = 5000
+_ENDINGS = {Status.COMPLETED: "FINISHED", Status.INTERRUPTED: "KILLED", Status.TERMINATED: "KILLED"}
+_PASSWORD = re.compile(r"//[^/\s]*@")
 
 
-def _check_server(uri: str) -> None:
-    """The client would retry for minutes, drawing on Python's global random numbers as it does."""
-    if uri.startswith(("http://", "https://")):
-        import requests  # type: ignore[import-untyped,unused-ignore]
-
-        try:
-            answer = requests.get(f"{uri.rstrip('/')}/health", timeout=(3, 20))
-        except requests.exceptions.SSLError:
-            return  # The client has its own certificate settings.
-        except requests.RequestException as error:
-            raise ConnectionError(
-                f"the MLflow server does not answer ({type(error).__name__})"
-            ) from None
-        if answer.status_code in (502, 503, 504):
-            raise ConnectionError(f"the MLflow server answers {answer.status_code}")
+@contextmanager
+def _requests() -> Iterator[None]:
+    """Around all use of the client: it fails soon, in few words, and without the password."""
+    try:
+        with private.single_tries(_REQUEST_SECONDS):
+            yield
+    except Exception as error:
+        cause = type(error.__context__).__name__
+        if cause in ("ConnectionError", "ConnectTimeout", "ReadTimeout"):
+            raise ConnectionError("the MLflow server does not answer") from None
+        if _PASSWORD.search(str(error)):
+            raise OSError(_PASSWORD.sub("//", str(error))) from None
+        raise
 
 
 class _Run(Destination):
     def __init__(self, client: Any, uri: str, run_id: str, prefix: str, own: bool) -> None:
-        from mlflow import entities
-
-        self._entities = entities
-        self._client, self._uri, self._id, self._prefix, self._own = (
-            client,
-            uri,
-            run_id,
-            prefix,
-            own,
-        )
+        self._entities = require("mlflow.entities", "mlflow")
+        self._client, self._id, self._prefix, self._own = client, run_id, prefix, own
         self._due = 0.0
         self._document: str | None = None
         self.known: dict[str, set[int]] | None = None
         """When syncing, the steps that each metric has already."""
-        self.where = f"run {run_id} at {re.sub(r'//[^/]*@', '//', uri)}"
+        self.where = f"run {run_id} at {_PASSWORD.sub('//', uri)}"
 
     def _is_new(self, key: str, step: int) -> bool:
         if self.known is None:
             return True
         if key not in self.known:
-            self.known[key] = {
-                point.step for point in self._client.get_metric_history(self._id, key)
-            }
+            history = self._client.get_metric_history(self._id, key)
+            self.known[key] = {point.step for point in history}
         return step not in self.known[key]
 
-    def points(self, run: Run, rows: list[Row], urgent: bool) -> int:
-        if not urgent and time.monotonic() < self._due:
-            return 0
-        _check_server(self._uri)
-        metrics = [
-            self._entities.Metric(key, value, int(1000 * (row.time or run.started)), step)
-            for row in rows
-            for key, value in row.values.items()
-            if self._is_new(key, step := max(0, row.step + run.chart_offset))
-        ]
-        for start in range(0, len(metrics), _BATCH):  # A point that is sent twice is kept once.
-            self._client.log_batch(self._id, metrics[start : start + _BATCH], synchronous=True)
-        self._due = time.monotonic() + _PERIOD
-        return len(rows)
+    @_requests()
+    def points(self, run: Run, rows: list[Row], urgent: bool) -> None:
+        if not rows or (not urgent and time.monotonic() < self._due):
+            return
+        waiting = sum(len(row.values) for row in rows[:_LARGEST_BATCH])
+        room = _LARGEST_BATCH if urgent or waiting > 2 * _LARGEST_BATCH else _BATCH
+        metrics: list[Any] = []
+        taken = 0
+        for row in rows:
+            if metrics and len(metrics) + len(row.values) > room:
+                break
+            step, stamp = axis(run, row.step), int(1000 * (row.time or run.started))
+            new = [item for item in row.values.items() if self._is_new(item[0], step)]
+            metrics += [self._entities.Metric(*item, stamp, step) for item in new]
+            taken += 1
+        if metrics:  # A point that is sent twice is kept once.
+            self._client.log_batch(self._id, metrics, synchronous=True)
+        del rows[:taken]
+        self._due = 0.0 if rows else time.monotonic() + _PERIOD
 
-    def status(self, run: Run, verdict: Verdict, overall: str) -> None:
-        _check_server(self._uri)
+    @_requests()
+    def status(self, run: Run, verdict: Verdict, overall: Verdict) -> None:
         client, prefix = self._client, self._prefix
-        document = encodable(markdown.document(run, verdict.ordered))
-        table = f"{prefix}/findings.json"
-        if document != self._document:
-            client.log_text(self._id, document, f"{prefix}/findings.md")
-            content = {"columns": markdown.COLUMNS, "data": markdown.rows(verdict)}
-            client.log_text(self._id, json.dumps(content), table)
-            self._document = document
+        present = client.get_run(self._id).data  # Each time, since the user edits these too.
+        healths = [overall.health]
+        if self.known is not None:  # Other models of this tracker run have left theirs.
+            healths += [
+                text.partition(":")[0].lower()
+                for key, text in present.tags.items()
+                if re.fullmatch(r"pulsegrad(_.*)?\.verdict", key) and key != f"{prefix}.verdict"
+            ]
         tags = {
             f"{prefix}.health": verdict.health,
-            "pulsegrad.health": overall,
-            f"{prefix}.verdict": verdict.line[:500],
+            "pulsegrad.health": max((h for h in healths if h in HEALTH), key=HEALTH.index),
+            f"{prefix}.verdict": encodable(verdict.line)[:500],
             f"{prefix}.run_id": run.id,
         }
-        present = client.get_run(
-            self._id
-        ).data.tags  # As late as can be, since the user edits these too.
-        listed = json.loads(present.get(_TABLES, "[]"))
-        if (entry := {"path": table, "type": "table"}) not in listed:
-            tags[_TABLES] = json.dumps([*listed, entry])
-        text = with_block(present.get(_DESCRIPTION, ""), prefix, markdown.headline(run, verdict))
-        if len(text) <= _LONGEST_TAG:
-            tags[_DESCRIPTION] = text
-        changed = [
-            self._entities.RunTag(k, encodable(v)) for k, v in tags.items() if present.get(k) != v
-        ]
-        count = self._entities.Metric(
-            f"{prefix}/findings",
-            len(verdict.headlines),
-            int(1000 * run.started),
-            max(0, run.last_step + run.chart_offset),
-        )
-        metrics = [count] if self._is_new(count.key, count.step) else []
-        client.log_batch(self._id, metrics, tags=changed, synchronous=True)
+        for block in markdown.headlines(run, verdict):
+            text = with_block(present.tags.get(_DESCRIPTION, ""), prefix, encodable(block))
+            if len(text) <= _LONGEST_TAG:
+                tags[_DESCRIPTION] = text
+                break
+        changed = [self._entities.RunTag(k, v) for k, v in tags.items() if present.tags.get(k) != v]
+        key, count = f"{prefix}/findings", len(verdict.headlines)
+        point = self._entities.Metric(key, count, int(1000 * time.time()), axis(run, run.last_step))
+        metrics = [point] if present.metrics.get(key) != count else []
+        if changed or metrics:
+            client.log_batch(self._id, metrics, tags=changed, synchronous=True)
+        if self._own and run.status is not Status.RUNNING:
+            ended = int(1000 * (run.ended or time.time()))
+            private.end_run(client, self._id, _ENDINGS.get(run.status, "FAILED"), ended)
 
-    def report(self, page: Callable[[], str]) -> None:
-        self._client.log_text(self._id, page(), f"{self._prefix}/report.html")
+    @_requests()
+    def documents(self, run: Run, verdict: Verdict) -> None:
+        client, table = self._client, f"{self._prefix}/findings.json"
+        if (document := encodable(markdown.document(run, verdict))) == self._document:
+            return
+        client.log_text(self._id, document, f"{self._prefix}/findings.md")
+        content = {"columns": markdown.COLUMNS, "data": markdown.rows(verdict)}
+        client.log_text(self._id, json.dumps(content), table)
+        if self._document is None:  # This has the UI draw it as a table.
+            listed = json.loads(client.get_run(self._id).data.tags.get(_TABLES, "[]"))
+            if (entry := {"path": table, "type": "table"}) not in listed:
+                client.set_tag(self._id, _TABLES, json.dumps([*listed, entry]), synchronous=True)
+        self._document = document
 
-    def close(self, run: Run) -> None:
-        if self._own:
-            self._client.set_terminated(self._id, "FAILED" if failed(run) else "FINISHED")
+    @_requests()
+    def report(self, page: str) -> None:
+        self._client.log_text(self._id, page, f"{self._prefix}/report.html")
 
 
 def with_block(description: str, prefix: str, text: str) -> str:
@@ -139,6 +146,14 @@ def with_block(description: str, prefix: str, text: str) -> str:
     if found and closing in rest:
         return before + block + rest.partition(closing)[2]
     return f"{description}\n\n{block}" if description else block
+
+
+def _to_keep(uri: str) -> str | None:
+    """The address as it holds from any directory. One with a password is not written down."""
+    if _PASSWORD.search(uri):
+        return None
+    local = re.fullmatch(r"(sqlite:///|file:|)([^/:][^:]*)", uri)
+    return local[1] + os.path.abspath(local[2]) if local and uri != "databricks" else uri
 
 
 class MlflowSink(TrackerSink):
@@ -158,6 +173,8 @@ class MlflowSink(TrackerSink):
         self._mlflow = require("mlflow", "mlflow")
         self._uri, self._experiment = tracking_uri, experiment
         self._bound: tuple[str, str] | None = None
+        self._asked: set[str] = set()
+        self._warned = False
 
     @classmethod
     def in_use(cls) -> bool:
@@ -174,45 +191,72 @@ class MlflowSink(TrackerSink):
             self._bound = run_id, str(uri or self._mlflow.get_tracking_uri())
         return self._bound
 
-    def _connect(
-        self, run: Run, run_id: str | None, uri: str | None, prefix: str, own: bool
-    ) -> _Run:
-        _check_server(uri := uri or self._uri or str(self._mlflow.get_tracking_uri()))
-        client = self._mlflow.MlflowClient(uri)
-        if run_id is None:
-            tags = {"pulsegrad.tags": ", ".join(run.tags)} if run.tags else {}
-            started = int(1000 * run.started)
-            run_id = client.create_run(
-                self._experiment_id(client, uri), started, tags, encodable(run.name)
-            ).info.run_id
-        # An address with a password in it is not written down.
-        remember(
-            run, "mlflow", run_id=run_id, uri=None if "@" in uri else uri, prefix=prefix, own=own
-        )
-        return _Run(client, uri, run_id, prefix, own)
+    def _client(self, uri: str) -> Any:
+        if not private.allow_single_tries() and not self._warned:
+            self._warned = True
+            say("this MLflow client retries by itself, so catching up after an outage may be slow.")
+        return self._mlflow.MlflowClient(uri)
 
-    def _experiment_id(self, client: Any, uri: str) -> str:
+    def _make_run(self, client: Any, uri: str, run: Run, maybe_made: bool) -> Any:
+        """A run of our own, unless the experiment has this run already."""
         if self._experiment:
             found = client.get_experiment_by_name(self._experiment)
-            return str(found.experiment_id if found else client.create_experiment(self._experiment))
-        return (private.experiment_id() if uri == self._mlflow.get_tracking_uri() else None) or "0"
+            place = found.experiment_id if found else client.create_experiment(self._experiment)
+        else:
+            theirs = uri == self._mlflow.get_tracking_uri()
+            place = (private.experiment_id() if theirs else None) or "0"
+        query = f"tags.`pulsegrad.run_id` = '{run.id}'"
+        if maybe_made and (made := client.search_runs([place], query, max_results=1)):
+            return made[0]
+        tags = {_SOURCE: "pulsegrad", "pulsegrad.run_id": run.id}
+        if run.tags:
+            tags["pulsegrad.tags"] = encodable(", ".join(run.tags))
+        return client.create_run(place, int(1000 * run.started), tags, encodable(run.name))
 
+    @_requests()
     def open(self, run: Run, binding: Any, prefix: str) -> Destination | None:
         run_id, uri = binding or (os.environ.get("MLFLOW_RUN_ID"), None)
-        destination = self._connect(run, run_id, uri, prefix, own=run_id is None)
-        if run_id is None:
-            say(f"no MLflow run was active, so findings go to a new one: {destination.where}")
+        uri = uri or self._uri or str(self._mlflow.get_tracking_uri())
+        remember(run, "mlflow", run_id=run_id, uri=_to_keep(uri), prefix=prefix)
+        client = self._client(uri)
+        if run_id:
+            return _Run(client, uri, run_id, prefix, own=False)
+        again = run.id in self._asked  # The answer may be all that was lost.
+        self._asked.add(run.id)
+        run_id = self._make_run(client, uri, run, again).info.run_id
+        remember(run, "mlflow", run_id=run_id, uri=_to_keep(uri), prefix=prefix)
+        destination = _Run(client, uri, run_id, prefix, own=True)
+        say(f"no MLflow run was active, so findings go to a new one: {destination.where}")
         return destination
 
+    def _existing(self, client: Any, run_id: str) -> Any:
+        """That run, unless it is deleted, on another server or in another experiment."""
+        try:
+            found = client.get_run(run_id)
+        except self._mlflow.exceptions.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        if self._experiment not in (None, client.get_experiment(found.info.experiment_id).name):
+            return None
+        return found if found.info.lifecycle_stage == "active" else None
+
+    @_requests()
     def reopen(self, run: Run) -> tuple[Destination, str]:
-        """The tracker run that it was sent to before, unless another server is named now."""
+        """The tracker run that it was sent to before, if the server has that."""
         known = recall(run, "mlflow")
-        named = self._uri or os.environ.get("MLFLOW_TRACKING_URI")
-        if named and known.get("uri") not in (None, named):
-            known = {}
-        prefix = known.get("prefix", "pulsegrad")
-        destination = self._connect(
-            run, known.get("run_id"), named or known.get("uri"), prefix, known.get("own", True)
-        )
+        uri = self._uri or os.environ.get("MLFLOW_TRACKING_URI") or known.get("uri")
+        if known and not uri:
+            raise SettingsError("its address held a password: give it in MLFLOW_TRACKING_URI")
+        client = self._client(uri := uri or str(self._mlflow.get_tracking_uri()))
+        target = known.get("run_id") and self._existing(client, known["run_id"])
+        prefix = known.get("prefix", "pulsegrad") if target else "pulsegrad"
+        target = target or self._make_run(client, uri, run, maybe_made=True)
+        own = target.data.tags.get(_SOURCE) == "pulsegrad"
+        # A copy elsewhere does not make it forget the user's own run.
+        if not known.get("run_id") or known.get("made"):
+            where = {"run_id": target.info.run_id, "uri": _to_keep(uri), "prefix": prefix}
+            remember(run, "mlflow", **where, made=True)
+        destination = _Run(client, uri, target.info.run_id, prefix, own)
         destination.known = {}
         return destination, prefix

@@ -21,11 +21,12 @@ AROUND = 10
 """Per-module gradient norms are kept for this many steps on each side of a finding's start."""
 _RECENT_CELLS = 400_000
 _WAITING_CELLS = 2_000_000
-_WAITING_STEPS = 2_000_000
+_WAITING_STEPS = 500_000
+_WAITING_HISTOGRAMS = 2000
 _LAST_TRY_SECONDS = 5.0
 
 
-def _with_tables(window: Window, tables: dict[str, Table]) -> Window:
+def _with_tables(window: Window, tables: dict[str, Table], histograms_from: int = 0) -> Window:
     return Window(
         window.steps,
         times=window.times,
@@ -33,7 +34,7 @@ def _with_tables(window: Window, tables: dict[str, Table]) -> Window:
         run_stats=window.run_stats,
         module_stats=tables,
         events=window.events,
-        histograms=window.histograms,
+        histograms=window.histograms[histograms_from:],
     )
 
 
@@ -50,6 +51,7 @@ class _Record:
     recent_cells: int = 0
     marks: set[int] = field(default_factory=set)
     failing: bool = False
+    retry_at: float = 0.0
 
     def near_marks(self, steps: Ints) -> Bools:
         near = np.zeros(len(steps), dtype=np.bool_)
@@ -64,6 +66,8 @@ class _Record:
         window = Window.join(self.windows)
         if sum(table.values.size for table in window.module_stats.values()) > _WAITING_CELLS:
             window = _with_tables(window, {})
+        if len(window.histograms) > _WAITING_HISTOGRAMS:
+            window = _with_tables(window, dict(window.module_stats), -_WAITING_HISTOGRAMS // 2)
         if len(window) > _WAITING_STEPS:
             window = window.between(int(window.steps[-_WAITING_STEPS]), int(window.steps[-1]))
         self.windows = [window]
@@ -105,13 +109,18 @@ class SqliteSink(Sink):
                 if (near := np.abs(pulse.steps - finding.step) <= AROUND).any():
                     record.windows.append(Window(module_stats={"grad_norm": pulse.rows(near)}))
 
-    def pulsegrad_flush(self, run: Run) -> None:
-        self._write(run, self._records[run.id])
+    def pulsegrad_flush(self, run: Run, urgent: bool) -> None:
+        record = self._records[run.id]
+        if urgent or time.monotonic() >= record.retry_at:
+            self._write(run, record)
+        elif record.heartbeat:
+            record.heartbeat.beat()
 
     def _write(self, run: Run, record: _Record) -> bool:
         if run.dir is None:
             record.windows.clear()
             return True
+        began = time.thread_time()
         try:
             record.heartbeat = record.heartbeat or Heartbeat(run.dir)
             record.heartbeat.beat()
@@ -123,12 +132,15 @@ class SqliteSink(Sink):
                 say(f"cannot write to {run.dir} ({describe(error)}). Training goes on; retrying.")
             record.failing = True
             record.shed()
+            # Each try takes the GIL from training, and for longer as the backlog grows.
+            record.retry_at = time.monotonic() + min(50 * (time.thread_time() - began), 60)
             return False
         record.written, record.windows, record.findings = run, [], {}
         return True
 
     def pulsegrad_run_finished(self, run: Run) -> None:
-        record = self._records.pop(run.id)
+        # It comes a second time if what became of other sinks changes the run's notes.
+        record = self._records.pop(run.id, None) or _Record(failing=True)
         deadline = time.monotonic() + (_LAST_TRY_SECONDS if record.writer else 0)
         while not self._write(run, record):
             if time.monotonic() > deadline:

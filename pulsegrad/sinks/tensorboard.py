@@ -8,51 +8,77 @@ from __future__ import annotations
 import os
 import re
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar
+from types import SimpleNamespace
+from typing import Any
 
 from pulsegrad._private.tensorboard import open_directories
-from pulsegrad.records import Run
+from pulsegrad.records import Run, Status
 from pulsegrad.report import markdown
 from pulsegrad.report.verdict import Verdict
 from pulsegrad.say import say
-from pulsegrad.sinks.charts import Names, Row
-from pulsegrad.sinks.tracker import Destination, TrackerSink, recall, remember, require
+from pulsegrad.sinks.charts import Names, Row, axis
+from pulsegrad.sinks.link import Destination
+from pulsegrad.sinks.tracker import TrackerSink, recall, remember, require
 from pulsegrad.text import encodable
 from pulsegrad.window import Histogram
 
+_STEM = "events.out.tfevents"
+_BATCH = 100
+_LOOK_SECONDS = 0.2
 _FOR_EVALUATION = re.compile(r"(^|[/_-])(val|valid|validation|eval|test)$")
 _OUR_REMOTE = re.compile(r"://.*/pulsegrad(/[^/]*)?$")
 _LAYOUT = {"grad_norm": "Gradient norm", "update_ratio": "Update ratio", "dead_frac": "Dead units"}
 
 
-class _File(Destination):
+class _LocalFile:
+    """Readers stop at a torn record. So after a failed write, this goes on where that stopped."""
+
+    def __init__(self, path: Path) -> None:
+        # Unlike the writers above it, this one does not try to import TensorFlow.
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = open(path, "wb", buffering=0)  # noqa: SIM115
+        self._pending = bytearray()
+        self._records = RecordWriter(SimpleNamespace(write=self._pending.extend))
+
+    def add_event(self, event: Any) -> None:
+        self._records.write(event.SerializeToString())
+
+    def flush(self) -> None:
+        while self._pending:
+            del self._pending[: self._file.write(bytes(self._pending))]
+
+    def close(self) -> None:
+        with self._file:
+            self.flush()
+
+
+class _Log(Destination):
+    """One event file."""
+
     def __init__(self, folder: str, run: Run, prefix: str) -> None:
         from tensorboard.compat.proto import event_pb2, types_pb2
-        from tensorboard.summary.writer.record_writer import RecordWriter
 
         self.where, self._prefix = folder, prefix
         self._event, self._string = event_pb2.Event, types_pb2.DT_STRING
-        self._write: Callable[[Any], None]
-        self.path: Path | None = None
-        self.replaces = False
+        self._writer: Any
+        self.replaces: list[Path] = []
+        """Files to remove once this one is whole."""
         if "://" in folder:
             from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
             self._writer = EventFileWriter(folder, filename_suffix=f".{run.id}")
-            self._write = self._writer.add_event
-        else:  # These two, unlike the writers above them, do not try to import TensorFlow.
-            os.makedirs(folder, exist_ok=True)
-            self.path = Path(
-                folder,
-                f"events.out.tfevents.{int(time.time())}.{time.time_ns() % 10**9:09}.{run.id}",
-            )
-            self._writer = RecordWriter(open(self.path, "wb"))  # noqa: SIM115
-            self._write = lambda event: self._writer.write(event.SerializeToString())
-            self._write(self._event(wall_time=time.time(), file_version="brain.Event:2"))
+        else:
+            # With no host in its name, W&B's sync_tensorboard makes no rows of the user's from it.
+            seconds, rest = divmod(time.time_ns(), 10**9)
+            self._writer = _LocalFile(Path(folder, f"{_STEM}.{seconds}.{rest:09}.{run.id}"))
+            self._writer.add_event(self._event(wall_time=seconds, file_version="brain.Event:2"))
         self._layout()
 
     def _text(self, tag: str, plugin: str, content: bytes, step: int) -> None:
@@ -61,8 +87,7 @@ class _File(Destination):
         value.metadata.plugin_data.plugin_name = plugin
         value.tensor.dtype = self._string
         value.tensor.string_val.append(content)
-        self._write(event)
-        self._writer.flush()
+        self._writer.add_event(event)
 
     def _layout(self) -> None:
         from tensorboard.plugins.custom_scalar import layout_pb2
@@ -75,32 +100,27 @@ class _File(Destination):
             )
         self._text("custom_scalars__config__", "custom_scalars", layout.SerializeToString(), 0)
 
-    def points(self, run: Run, rows: list[Row], urgent: bool) -> int:
-        for row in rows:
-            event = self._event(wall_time=row.time or time.time(), step=row.step + run.chart_offset)
+    def points(self, run: Run, rows: list[Row], urgent: bool) -> None:
+        self._writer.flush()  # While the disk is full, take on nothing more.
+        for row in rows[:_BATCH]:
+            event = self._event(wall_time=row.time or time.time(), step=axis(run, row.step))
             for key, value in row.values.items():
                 event.summary.value.add(tag=key, simple_value=value)
             for key, item in row.histograms.items():
                 event.summary.value.add(tag=key, histo=_histogram(item))
-            self._write(event)
+            self._writer.add_event(event)
+        del rows[:_BATCH]
         self._writer.flush()
-        return len(rows)
 
-    def status(self, run: Run, verdict: Verdict, overall: str) -> None:
-        text = encodable(markdown.document(run, verdict.ordered)).encode()
-        self._text(
-            f"{self._prefix}/findings", "text", text, max(0, run.last_step + run.chart_offset)
-        )
+    def status(self, run: Run, verdict: Verdict, overall: Verdict) -> None:
+        self._writer.flush()
+        text = encodable(markdown.document(run, verdict)).encode()
+        self._text(f"{self._prefix}/findings", "text", text, axis(run, run.last_step))
 
     def close(self, run: Run) -> None:
         self._writer.close()
-        for older in (
-            self.path.parent.glob(f"events.out.tfevents.*.{run.id}")
-            if self.path and self.replaces
-            else ()
-        ):
-            if older != self.path:
-                older.unlink()
+        for older in self.replaces:
+            older.unlink(missing_ok=True)
 
 
 def _histogram(item: Histogram) -> dict[str, Any]:
@@ -130,8 +150,6 @@ class TensorBoardSink(TrackerSink):
     """Joins the log directory of the trainer's logger, or of the user's open ``SummaryWriter``."""
 
     name = "tensorboard"
-    writing: ClassVar[bool] = False
-    """Whether any instance has a file, which W&B's ``sync_tensorboard`` would take in."""
 
     def __init__(
         self,
@@ -144,7 +162,7 @@ class TensorBoardSink(TrackerSink):
         require("tensorboard.summary.writer.record_writer", "tensorboard")
         self._given = None if log_dir is None else _absolute(os.path.expanduser(log_dir))
         self._default = os.path.abspath("runs")
-        self._found: dict[str, tuple[float, str | None]] = {}
+        self._found: dict[str, tuple[float, int, str | None]] = {}
 
     @classmethod
     def in_use(cls) -> bool:
@@ -153,38 +171,52 @@ class TensorBoardSink(TrackerSink):
     def pulsegrad_bind(self, run: Run, trainer: object | None) -> object:
         if self._given:
             return self._given
-        due, folder = self._found.get(run.id, (0.0, None))
-        if folder is None or time.monotonic() > due:
-            loggers = [
-                x for x in getattr(trainer, "loggers", ()) if "TensorBoard" in type(x).__name__
-            ]
+        due, threads, folder = self._found.get(run.id, (0.0, 0, None))
+        # Each writer has a thread.
+        if threads != (threads := threading.active_count()) or time.monotonic() > due:
+            loggers = [x for x in getattr(trainer, "loggers", ()) if _is_tensorboard(x)]
             latest = (folder or loggers[0].log_dir) if loggers else _users_directory()
             folder = _absolute(latest) if latest else folder
-            self._found[run.id] = time.monotonic() + 0.2, folder
+            self._found[run.id] = time.monotonic() + _LOOK_SECONDS, threads, folder
         return folder
-
-    def _file(self, run: Run, log_dir: str, prefix: str) -> _File:
-        part = prefix.removeprefix("pulsegrad").removeprefix("_")
-        remember(run, "tensorboard", log_dir=log_dir, prefix=prefix)
-        return _File("/".join(filter(None, (log_dir.rstrip("/"), "pulsegrad", part))), run, prefix)
 
     def _own(self, run: Run) -> str:
         return os.path.join(self._default, f"{Names()(run.name)}-{run.id}")
 
     def open(self, run: Run, binding: Any, prefix: str) -> Destination | None:
-        file = self._file(run, binding or self._own(run), prefix)
-        TensorBoardSink.writing = True
+        log_dir = binding or self._own(run)
+        remember(run, "tensorboard", log_dir=log_dir, prefix=prefix)
+        log = _Log(_folder(log_dir, prefix), run, prefix)
         if binding is None:
-            say(f"no TensorBoard writer was open, so findings go to {file.where}")
-        return file
+            say(f"no TensorBoard writer was open, so findings go to {log.where}")
+        return log
 
-    def reopen(self, run: Run) -> tuple[Destination, str]:
+    def reopen(self, run: Run) -> tuple[Destination, str] | str:
         """A new file, which takes the place of this run's earlier ones in that directory."""
         known = recall(run, "tensorboard")
         prefix = known.get("prefix", "pulsegrad")
-        file = self._file(run, self._given or known.get("log_dir") or self._own(run), prefix)
-        file.replaces = True
-        return file, prefix
+        log_dir = self._given or known.get("log_dir") or self._own(run)
+        folder, ours = _folder(log_dir, prefix), f"{_STEM}.*.{run.id}"
+        files = {*Path(folder).glob(f"{_STEM}.*")}
+        if log_dir != known.get("log_dir") and files and not files & {*Path(folder).glob(ours)}:
+            folder += f"/{Names()(run.name)}-{run.id}"  # Its points would replace another run's.
+        elif not known or known.get("synced"):
+            remember(run, "tensorboard", log_dir=log_dir, prefix=prefix, synced=True)
+        elif run.status is Status.RUNNING and log_dir == known["log_dir"]:
+            return f"{folder} (the run is still writing there itself)"
+        older = list(Path(folder).glob(ours))
+        log = _Log(folder, run, prefix)
+        log.replaces = older
+        return log, prefix
+
+
+def _is_tensorboard(logger: object) -> bool:
+    return any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
+
+
+def _folder(log_dir: str, prefix: str) -> str:
+    part = prefix.removeprefix("pulsegrad").removeprefix("_")
+    return "/".join(filter(None, (log_dir.rstrip("/"), "pulsegrad", part)))
 
 
 def _absolute(folder: str) -> str:

@@ -11,21 +11,28 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from pulsegrad._private import wandb as private
-from pulsegrad.records import Run, Severity
+from pulsegrad.errors import SettingsError
+from pulsegrad.records import Finding, Run, Severity, Status
 from pulsegrad.report import death, markdown
 from pulsegrad.report.verdict import Verdict, brief
 from pulsegrad.say import say
-from pulsegrad.sinks.charts import Row
-from pulsegrad.sinks.tensorboard import TensorBoardSink
-from pulsegrad.sinks.tracker import Destination, TrackerSink, failed, recall, remember, require
+from pulsegrad.sinks.charts import Row, axis
+from pulsegrad.sinks.link import Destination
+from pulsegrad.sinks.tracker import TrackerSink, recall, remember, require
+from pulsegrad.stats import RUN_PULSE
 from pulsegrad.store.paths import new_id
+from pulsegrad.text import describe, encodable
 
 _FINISH_SECONDS = 6.0
+_START_SECONDS, _UPLOAD_SECONDS = 6.0, 7.0
+"""W&B's own exit handler waits for our runs too, so they need limits of their own."""
 _RARELY = 1000
+_BATCH = 100
 
 
 def _logged_in(settings: Any) -> bool:
@@ -40,88 +47,116 @@ def _logged_in(settings: Any) -> bool:
     return False
 
 
-class _Run(Destination):
-    """A run that is ours alone, so every row can be committed."""
+def _text(finding: Finding) -> str:
+    advice = f" Try: {finding.advice}" if finding.advice else ""
+    return encodable(f"{brief(finding)}. {finding.message}{advice}")
 
-    def __init__(self, wandb: Any, target: Any, prefix: str, alerts: Severity | None) -> None:
-        self._wandb, self._target, self._prefix, self._alerts = wandb, target, prefix, alerts
+
+def _headline(prefix: str, verdict: Verdict) -> dict[str, str]:
+    worst = next(iter(verdict.headlines), None)
+    return {
+        f"{prefix}_health": verdict.health,
+        f"{prefix}_verdict": encodable(verdict.line),
+        f"{prefix}_worst_kind": worst.kind if worst else "",
+        f"{prefix}_worst_finding": _text(worst) if worst else "",
+    }
+
+
+class _Run(Destination):
+    """What is the same in a run of our own and in the user's."""
+
+    def __init__(self, target: Any, prefix: str, alerts: Severity | None) -> None:
+        self._wandb = require("wandb", "wandb")
+        self._target, self._prefix, self._alerts = target, prefix, alerts
         self._defined: set[str] = set()
         self._alerted: set[tuple[str, Severity]] = set()
-        self._table: object = None
-        self.after = -1
-        """Rows up to this step have been sent before."""
+        # A resumed run still shows the findings and the death of its earlier life.
+        self._stale = bool(target.resumed)
+        self._table: object = None if self._stale else []
         self.where = str(target.settings.sync_dir if target.offline else target.url)
 
-    def _content(self, run: Run, row: Row, axis: str) -> dict[str, Any]:
+    def _content(self, run: Run, row: Row, name: str) -> dict[str, Any]:
+        """A row, on the axis of that name."""
         content: dict[str, Any] = dict(row.values)
         for key, item in row.histograms.items():
             content[key] = self._wandb.Histogram(np_histogram=(list(item.counts), list(item.edges)))
-        if axis not in self._defined:
-            self._target.define_metric(axis, hidden=True, summary="none")
+        if (x := f"{self._prefix}/{name}") not in self._defined:
+            self._target.define_metric(x, hidden=True, summary="none")
         # By exact name, since a pattern would lose at random to the "*" that trainers define.
         for key in content.keys() - self._defined:
             summary = None if key.startswith(f"{self._prefix}/") else "none"
-            self._target.define_metric(key, step_metric=axis, step_sync=False, summary=summary)
-        self._defined |= {axis, *content}
-        return content | {axis: row.step + run.chart_offset}
+            self._target.define_metric(key, step_metric=x, step_sync=False, summary=summary)
+        self._defined |= {x, *content}
+        return content | {x: axis(run, row.step)}
 
-    def points(self, run: Run, rows: list[Row], urgent: bool) -> int:
-        for row in rows:
-            if row.step > self.after:
-                self._target.log(self._content(run, row, f"{self._prefix}/step"))
-        return len(rows)
-
-    def status(self, run: Run, verdict: Verdict, overall: str) -> None:
-        worst, told = next(iter(verdict.headlines), None), death.describe(run)
-        entries: dict[str, Any] = {
-            "health": verdict.health,
-            "verdict": verdict.line,
-            "worst_kind": worst.kind if worst else "",
-            "worst_finding": f"{brief(worst)}. {worst.message} Try: {worst.advice}"
-            if worst
-            else "",
-            "finding_count": len(verdict.headlines),
-            "run_id": run.id,
-        }
-        if told:
-            entries["ending"] = ". ".join(told.lines())
-        if (rows := markdown.rows(verdict)) and rows != self._table:
+    def status(self, run: Run, verdict: Verdict, overall: Verdict) -> None:
+        entries: dict[str, Any] = {"finding_count": len(verdict.headlines), "run_id": run.id}
+        if (told := death.describe(run)) or self._stale:
+            entries["ending"] = encodable(". ".join(told.lines())) if told else ""
+        if (rows := markdown.rows(verdict)) != self._table:
             entries["findings"] = self._wandb.Table(columns=list(markdown.COLUMNS), data=rows)
             entries["findings_text"] = "\n".join(" | ".join(map(str, row)) for row in rows)
         named = {f"{self._prefix}_{key}": value for key, value in entries.items()}
-        self._target.summary.update(named | {"pulsegrad_health": overall})
+        self._target.summary.update(
+            named | _headline(self._prefix, verdict) | _headline("pulsegrad", overall)
+        )
         self._table = rows
-        for finding in verdict.headlines if self._alerts else ():
-            key = finding.id, finding.severity
-            if (
-                self._alerts
-                and finding.severity.rank >= self._alerts.rank
-                and key not in self._alerted
-            ):
+        for finding in verdict.headlines:
+            severe = self._alerts and finding.severity.rank >= self._alerts.rank
+            if severe and (key := (finding.id, finding.severity)) not in self._alerted:
                 self._alerted.add(key)
-                level = ("INFO", "WARN", "ERROR")[finding.severity.rank]
-                title = f"PulseGrad: {finding.kind} in {run.name}"[:63]
-                text = f"{brief(finding)}. {finding.message} Try: {finding.advice}"[:4000]
-                self._target.alert(title=title, text=text, level=level)
+                self._target.alert(
+                    title=encodable(f"PulseGrad: {finding.kind} in {run.name}")[:63],
+                    text=_text(finding)[:4000],
+                    level=("INFO", "WARN", "ERROR")[finding.severity.rank],
+                )
 
-    def report(self, page: Callable[[], str]) -> None:
-        self._target.summary[f"{self._prefix}_report"] = self._wandb.Html(page(), inject=False)
+    def report(self, page: str) -> None:
+        self._target.summary[f"{self._prefix}_report"] = self._wandb.Html(page, inject=False)
+
+
+class _Own(_Run):
+    """A run that is ours alone, so every row can be committed."""
+
+    def __init__(self, target: Any, prefix: str, alerts: Severity | None) -> None:
+        super().__init__(target, prefix, alerts)
+        self.after: int | None = None
+        """When syncing, the last step that the run has already."""
+        self._first: int | None = None
+
+    def points(self, run: Run, rows: list[Row], urgent: bool) -> None:
+        for _ in range(min(len(rows), _BATCH)):
+            row = rows[0]
+            self._first = row.step if self._first is None else self._first
+            if self.after is None:
+                self._target.log(self._content(run, row, "step"))
+            elif row.step > self.after:  # With the step given, a resumed run knows where it was.
+                self._target.log(self._content(run, row, "step"), step=row.step, commit=True)
+            del rows[0]
 
     def close(self, run: Run) -> None:
-        self._target.finish(exit_code=int(failed(run)))
+        if self.gone:
+            return
+        target, failed = self._target, run.status not in (Status.COMPLETED, Status.RUNNING)
+        place = {"id": target.id, "where": self.where, "project": target.project}
+        place |= {"offline": target.offline, "through": run.last_step, "status": run.status}
+        target.finish(exit_code=int(failed))
         self.gone = True
-        remember(
-            run, "wandb", **recall(run, "wandb") | {"through": run.last_step, "status": run.status}
-        )
+        whole = self._first is not None and self._first <= run.last_step - run.steps + 1
+        if whole or self.after is not None:
+            remember(run, "wandb", **place)
 
 
 class _Guest(_Run):
     """The user's run. Points go to a companion run instead, if there is one."""
 
-    def __init__(self, *arguments: Any, closing: set[int], companion: _Run | None) -> None:
+    def __init__(self, *arguments: Any, closing: set[int], companion: _Own | None) -> None:
         super().__init__(*arguments)
         self._closing, self._companion = closing, companion
+        self._pulse = {f"{self._prefix}/{stat}" for stat in RUN_PULSE}
         self._waiting: dict[str, Row] = {}
+        """By axis. Only the latest of each can go in one row."""
+        self._axes: dict[str, str] = {}
         self._their_step: int | None = None
         self._our_step = 0
         self._told = False
@@ -134,47 +169,47 @@ class _Guest(_Run):
     def closing(self) -> bool:  # type: ignore[override]
         return id(self._target) in self._closing
 
-    def points(self, run: Run, rows: list[Row], urgent: bool) -> int:
+    def _hold(self, row: Row) -> None:
+        sampled = row.histograms or any(not k.startswith(f"{self._prefix}/") for k in row.values)
+        parts = {"sample_step": Row(row.step, None, {}, row.histograms)} if sampled else {}
+        for key, value in row.values.items():
+            other = "sample_step" if sampled else f"{key.rpartition('/')[2]}_step"
+            # A key stays on the axis that it was first given.
+            name = self._axes.setdefault(key, "step" if key in self._pulse else other)
+            parts.setdefault(name, Row(row.step, None)).values[key] = value
+        for name, part in parts.items():
+            held = self._waiting.setdefault(name, part)
+            if held.step == part.step:
+                held.values.update(part.values)
+            elif held.step < part.step:
+                self._waiting[name] = part
+
+    def points(self, run: Run, rows: list[Row], urgent: bool) -> None:
         if self._companion:
-            return self._companion.points(run, rows, urgent)
-        if self._wandb.patched["tensorboard"] and TensorBoardSink.writing:
-            return len(rows)  # W&B takes them from our TensorBoard file.
-        pulse = {
-            f"{self._prefix}/{stat}"
-            for stat in ("loss", "lr", "grad_norm", "step_time", "loss_scale", "clip_coef")
-        }
-        for (
-            row
-        ) in rows:  # Only the latest of each kind can go in one row, each kind with its own axis.
-            sampled = row.histograms or any(
-                not key.startswith(f"{self._prefix}/") for key in row.values
-            )
-            rest = {key: value for key, value in row.values.items() if key not in pulse}
-            if len(rest) < len(row.values):
-                self._waiting["step"] = Row(
-                    row.step, None, {k: row.values[k] for k in row.values.keys() & pulse}
-                )
-            for key in () if sampled else rest:
-                self._waiting[f"{key.rpartition('/')[2]}_step"] = Row(
-                    row.step, None, {key: rest[key]}
-                )
-            if sampled:
-                self._waiting["sample_step"] = Row(row.step, None, rest, row.histograms)
-        # After the user's last row, one of ours would be left over as an extra step of theirs.
-        late = self._their_step is not None and (self.closing or run.status != "running")
-        if not late and (step := self._target.step) != self._their_step:
+            self._companion.points(run, rows, urgent)
+        elif rows:
+            for row in rows:
+                self._hold(row)
+            rows.clear()
+            # After the user's last row, one of ours would be left over as an extra step of theirs.
+            if self._their_step is None or not (self.closing or run.status is not Status.RUNNING):
+                self._join_row(run)
+
+    def _join_row(self, run: Run) -> None:
+        # A shared run has no step to read, so there the latest points before each row win.
+        shared = self._target.settings.mode == "shared"
+        if (step := run.last_step if shared else self._target.step) != self._their_step:
             content: dict[str, Any] = {}
-            for axis, row in self._waiting.items():
-                content |= self._content(run, row, f"{self._prefix}/{axis}")
+            for name, row in self._waiting.items():
+                content |= self._content(run, row, name)
             self._target.log(content, commit=False)
             self._their_step, self._our_step, self._waiting = step, run.last_step, {}
-        elif run.last_step - self._our_step > _RARELY and not late and not self._told:
+        elif run.last_step - self._our_step > _RARELY and not self._told:
             self._told = True
             say("W&B charts get one point for each of your own log calls. For more, set "
                 "sinks={'wandb': {'companion': True}}. Findings are not held up.")  # fmt: skip
-        return len(rows)
 
-    def report(self, page: Callable[[], str]) -> None:
+    def report(self, page: str) -> None:
         if "step" in self._waiting:
             self._target.summary.update(self._waiting["step"].values)
         super().report(page)
@@ -207,13 +242,13 @@ class WandbSink(TrackerSink):
 
     @classmethod
     def in_use(cls) -> bool:
-        return getattr(sys.modules.get("wandb"), "run", None) is not None
+        return hasattr(sys.modules.get("wandb"), "run")
 
     def identity(self, binding: Any) -> object:
         return binding.id, binding.start_time
 
     def pulsegrad_bind(self, run: Run, flush: Callable[[float], bool]) -> object:
-        target = self._wandb.run
+        target = self._wandb.run or private.latest_run()
         if target is not None and self._hooked.get(run.id) is not target:
             self._hooked[run.id] = target
 
@@ -227,64 +262,77 @@ class WandbSink(TrackerSink):
                 say("this W&B client gives no word before finish(): call session.flush() first.")
         return target
 
-    def _start(self, run: Run, run_id: str, **options: Any) -> Any:
-        """A run that never prompts, and that ``wandb.run`` and ``wandb.init()`` know nothing of."""
-        wandb, setup = self._wandb, self._wandb.setup()
-        if setup.settings.mode == "online" and not _logged_in(setup.settings):
-            options["mode"] = "offline"
-        quiet = wandb.Settings(
-            console="off", silent=True, x_disable_stats=True, x_disable_meta=True, disable_git=True
-        )
-        options = {"project": self._project, "name": run.name, "tags": list(run.tags)} | options
-        with private.unlisted(setup, run_id):
-            return wandb.init(id=run_id, reinit="create_new", settings=quiet, **options)
+    def _mode(self) -> str:
+        """That of a run of our own. It is offline where W&B would ask for a login."""
+        settings = self._wandb.setup().settings
+        online = settings.mode in ("online", "shared", "run")
+        return ("online" if _logged_in(settings) else "offline") if online else str(settings.mode)
+
+    def _start(self, run: Run, run_id: str | None = None, /, **options: Any) -> Any:
+        """A run that never prompts, and that ``wandb.run`` and ``wandb.init()`` know nothing of.
+
+        ``run_id`` is for ``pug sync``, which can wait. A live run gets a fresh one, and time limits.
+        """
+        wandb, live, run_id = self._wandb, run_id is None, run_id or new_id()
+        options.setdefault("mode", self._mode())
+        quiet: dict[str, Any] = {"console": "off", "silent": True, "disable_git": True}
+        quiet |= {"x_disable_stats": True, "x_disable_meta": True}
+        if live and options["mode"] == "online":
+            quiet["init_timeout"] = _START_SECONDS
+            if hasattr(wandb.setup().settings, "finish_timeout"):
+                quiet["finish_timeout"] = _UPLOAD_SECONDS
+        tags = [encodable(tag)[:64] for tag in run.tags if tag]
+        usual = {"project": self._project, "name": encodable(run.name), "tags": tags}
+        try:
+            with private.unlisted(wandb.setup(), run_id):
+                settings = wandb.Settings(**quiet)
+                return wandb.init(
+                    id=run_id, reinit="create_new", settings=settings, **usual | options
+                )
+        except wandb.Error as error:
+            if "init_timeout" not in quiet:
+                raise
+            say(f"W&B did not open a run ({describe(error)[:120]}), so ours is kept offline.")
+            return self._start(run, **options | {"mode": "offline"})
 
     def open(self, run: Run, binding: Any, prefix: str) -> Destination | None:
         sweep = "WANDB_SWEEP_ID" in os.environ
         if binding is None:
-            if (
-                sweep
-                or self._wandb.run is not None
-                or self._wandb.setup().settings.mode == "disabled"
-            ):
+            if sweep or self._wandb.run or private.latest_run() or self._mode() == "disabled":
                 return None
-            own = _Run(self._wandb, self._start(run, run_id := new_id()), prefix, self._alerts)
-            remember(run, "wandb", id=run_id, where=own.where)
+            own = _Own(self._start(run), prefix, self._alerts)
             say(f"no W&B run was live, so findings go to a new one: {own.where}")
             return own
         if binding.disabled or private.is_finished(binding):
             return None
         companion = None
         if self._companion and not (sweep or binding.sweep_id):
-            beside = {
-                "project": binding.project,
-                "entity": binding.entity or None,
-                "group": binding.group or None,
-            }
-            mode = {"mode": "offline"} if binding.offline else {}
-            target = self._start(
-                run,
-                run_id := new_id(),
-                name=f"{binding.name or binding.id}-pulsegrad",
-                **beside,
-                **mode,
-            )
-            companion = _Run(self._wandb, target, prefix, None)
-            remember(run, "wandb", id=run_id, where=companion.where, project=binding.project)
-        return _Guest(
-            self._wandb, binding, prefix, self._alerts, closing=self._closing, companion=companion
-        )
+            beside = {key: getattr(binding, key) or None for key in ("project", "entity", "group")}
+            beside["name"] = f"{binding.name or binding.id}-pulsegrad"
+            beside["mode"] = "offline" if binding.offline else "online"
+            companion = _Own(self._start(run, **beside), prefix, None)
+        return _Guest(binding, prefix, self._alerts, closing=self._closing, companion=companion)
+
+    def _still_holds(self, known: dict[str, Any], mode: str) -> bool:
+        """Whether the earlier copy is where a new one would go."""
+        if self._project not in (None, known.get("project")):
+            return False
+        if mode == "online" or not known.get("offline"):
+            return (mode == "online") == (known.get("offline") is False)
+        folder = Path(os.path.abspath(os.environ.get("WANDB_DIR") or known["where"]))
+        return os.path.isdir(known["where"]) and Path(known["where"]).is_relative_to(folder)
 
     def reopen(self, run: Run) -> tuple[Destination, str] | str:
         """A run of its own, since rows cannot be added to the past of the user's."""
-        known = recall(run, "wandb")
+        if (mode := self._mode()) == "disabled":
+            raise SettingsError("W&B is disabled: unset WANDB_MODE, or run `wandb enabled`")
+        known, run_id = recall(run, "wandb"), f"pug-{run.id}"
+        known = known if self._still_holds(known, mode) else {}
         if (known.get("through"), known.get("status")) == (run.last_step, run.status):
             return f"{known['where']} (it was up to date)"
-        run_id = known["id"] if "through" in known else f"pug-{run.id}"
-        project = {"project": known["project"]} if "project" in known else {}
-        own = _Run(
-            self._wandb, self._start(run, run_id, resume="allow", **project), "pulsegrad", None
-        )
-        own.after = known.get("through", -1)
-        remember(run, "wandb", **known | {"id": run_id, "where": own.where})
+        project = known.get("project") or self._project
+        target = self._start(run, run_id, resume="allow", project=project)
+        own = _Own(target, "pulsegrad", None)
+        sent = known["through"] if known.get("id") == run_id else -1
+        own.after = max(sent, target.step - 1)
         return own, "pulsegrad"

@@ -3,8 +3,12 @@
 import json
 import os
 import signal
+import socket
 import struct
 import subprocess
+import sys
+import threading
+import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -38,6 +42,8 @@ def wandb_runs(folder="."):
             item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items
         }
 
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()  # Older clients write the end of the file only then.
     found = {}
     for path in sorted(Path(folder).glob("**/offline-run-*/*.wandb")):
         records = list(_wandb_records(path))
@@ -90,3 +96,36 @@ def mlflow_server(port, database="server.db"):
     return server(
         port, "mlflow", "server", "--workers", "1", "--backend-store-uri", f"sqlite:///{database}"
     )
+
+
+class Relay:
+    """Stands before a server on 127.0.0.1, and can hold up or cut off each request."""
+
+    def __init__(self, address):
+        self._port = int(address.rpartition(":")[2])
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.delay, self.cuts = 0.0, False
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while near := self._listener.accept()[0]:
+                far = socket.create_connection(("127.0.0.1", self._port))
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._pass, args=ends, daemon=True).start()
+
+    def _pass(self, source, target):
+        with suppress(OSError):
+            while data := source.recv(1 << 20):
+                if data.startswith((b"GET /", b"POST /", b"PUT /")):
+                    time.sleep(self.delay)
+                    if self.cuts:
+                        break
+                target.sendall(data)
+        with suppress(OSError), target:
+            target.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()

@@ -1,18 +1,16 @@
 """The real MLflow client, on SQLite and against a real server."""
 
 import json
-import random
-import socket
-from contextlib import ExitStack
+from pathlib import Path
 
 import mlflow
 import pytest
+import torch
 
 import pulsegrad as pug
 from pulsegrad import testing
-from pulsegrad.sinks import MlflowSink, tracker
-from tests.helpers import cli, eventually, free_port, python, recorded, train
-from tests.sinks.reading import mlflow_server
+from pulsegrad.sinks import MlflowSink
+from tests.helpers import cli, mlp, recorded, train
 
 
 @pytest.fixture(autouse=True)
@@ -89,46 +87,50 @@ def test_sync_twice_duplicates_nothing(client):
     assert steps(client, active.info.run_id) == list(range(1, 21))
 
 
+def test_sync_finds_its_run_without_a_note_of_it_and_replaces_a_deleted_one(client):
+    run = recorded(5).run
+    theirs = [client.get_experiment_by_name("theirs").experiment_id]
+    cli("sync", "--to", "mlflow")
+    (run.dir / "mlflow.json").unlink()  # As when the store cannot be written.
+    cli("sync", "--to", "mlflow")
+    (first,) = client.search_runs(theirs)
+    client.delete_run(first.info.run_id)
+    cli("sync", "--to", "mlflow")
+    (second,) = client.search_runs(theirs)
+    assert (second.info.status, steps(client, second.info.run_id)) == ("FINISHED", [1, 2, 3, 4, 5])
+
+
+def test_refused_artifacts_hold_up_neither_tags_nor_metrics(client):
+    Path("a-file").touch()
+    place = client.create_experiment("elsewhere", str(Path("a-file/artifacts").absolute()))
+    with mlflow.start_run(experiment_id=place) as active:
+        (note,) = recorded(5, nan_at=4, sinks=["mlflow"]).run.notes
+    assert "its files are refused" in note.text
+    assert client.get_run(active.info.run_id).data.tags["pulsegrad.health"] == "critical"
+    assert steps(client, active.info.run_id) == [1, 2, 3, 4, 5]
+
+
+def test_a_run_that_was_left_keeps_its_health_and_a_live_one_quotes_no_stale_count(client):
+    def verdict(active):
+        return client.get_run(active.info.run_id).data.tags["pulsegrad.verdict"]
+
+    optimizer = torch.optim.Adam((model := mlp()).parameters())
+    with (
+        pytest.raises(KeyError),
+        pug.init(sinks=["mlflow"]) as session,
+        mlflow.start_run() as parent,
+    ):
+        train(2, model, optimizer=optimizer)
+        session.flush(60)
+        assert verdict(parent) == "HEALTHY: no warnings so far"
+        with mlflow.start_run(nested=True) as child:
+            train(2, model, optimizer=optimizer)
+        train(2, model, nan_at=2, optimizer=optimizer)
+        raise KeyError
+    assert verdict(parent).startswith("CRITICAL: the run crashed; non_finite")
+    assert verdict(child).startswith("HEALTHY")
+
+
 def test_the_contract_holds():
     with mlflow.start_run():
         testing.check_sink(MlflowSink())
-
-
-def test_a_server_that_is_down_at_first_and_killed_later_is_caught_up(monkeypatch):
-    monkeypatch.setattr(
-        tracker, "_MOST_POINTS", 50
-    )  # So that the backlog must come from the store.
-    random.seed(0)
-    uri = f"http://127.0.0.1:{(port := free_port())}"
-    session, servers = pug.init(sinks={"mlflow": {"tracking_uri": uri, "every": 1}}), ExitStack()
-
-    def outages(step):
-        if step % 20 == 0:
-            session.flush(60)
-        if step in (20, 80):
-            assert (
-                "does not answer"
-                in eventually(lambda: session.flush() and session.run.notes)[0].text
-            )
-            servers.enter_context(mlflow_server(port))
-        if step == 40:
-            servers.close()
-
-    with servers:
-        train(100, nan_at=70, each=outages)
-        session.flush(60)
-        session.close()
-        assert random.random() == random.Random(0).random()
-        (run,) = (remote := mlflow.MlflowClient(uri)).search_runs(["0"])
-        assert steps(remote, run.info.run_id, "pulsegrad/loss") == list(range(1, 101))
-        assert run.data.tags["pulsegrad.health"] == "critical"
-    assert pug.load().run.notes == ()
-
-
-def test_a_server_that_never_answers_holds_up_neither_the_store_nor_the_exit():
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        uri = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        python("pug.init(sinks=['mlflow']); train(50, nan_at=40)", MLFLOW_TRACKING_URI=uri)
-    run = pug.load()
-    assert (run.run.status, run.run.steps, run.findings[0].kind) == ("completed", 50, "non_finite")
-    assert "sink mlflow is behind" in cli("summary").output

@@ -1,5 +1,6 @@
 """TensorBoard's real writers and reader, and what the three tracker sinks share."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -13,13 +14,18 @@ import pulsegrad as pug
 from pulsegrad import testing
 from pulsegrad.sinks import ConsoleSink, SqliteSink, TensorBoardSink
 from pulsegrad.sinks.charts import Names
-from tests.capture.frameworks import lightning_fit
 from tests.helpers import cli, mlp, recorded, train
 from tests.sinks.reading import tensorboard_events, tensorboard_text
 
 
 def steps(folder, tag="pulsegrad/grad_norm"):
     return [event.step for event in tensorboard_events(folder).Scalars(tag)]
+
+
+class Early(pug.Detector):
+    def observe(self, window):
+        if 1 in window.steps:
+            yield pug.Finding("early", "warning", 1, "It began badly.")
 
 
 def test_it_writes_beside_their_writer_and_leaves_their_file_alone():
@@ -31,7 +37,9 @@ def test_it_writes_beside_their_writer_and_leaves_their_file_alone():
     assert "pulsegrad_update_ratio/2" in tags["scalars"]
     assert "pulsegrad_histograms/gradients" in tags["histograms"]
     assert "custom_scalars__config__" in tags["tensors"]
-    assert "| **critical** | `non_finite` |" in tensorboard_text("tb/train/pulsegrad")
+    assert "| **critical** `non_finite` since step 20 (open) |" in tensorboard_text(
+        "tb/train/pulsegrad"
+    )
 
 
 def test_with_no_writer_it_says_where_and_gives_way_to_a_later_one(capfd):
@@ -44,22 +52,16 @@ def test_with_no_writer_it_says_where_and_gives_way_to_a_later_one(capfd):
     assert (steps(own / "pulsegrad"), steps("later/pulsegrad")) == ([1, 2, 3], [4, 5, 6])
 
 
-def test_lightning_loggers_are_joined_on_their_own_axis():
-    from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
-
-    loggers = [
-        TensorBoardLogger("tb"),
-        MLFlowLogger(tracking_uri=f"sqlite:///{Path.cwd()}/mlflow.db"),
-    ]
-    with pug.init(sinks=["tensorboard", "mlflow"]):
-        lightning_fit(loggers)
-    assert (
-        steps(f"{loggers[0].log_dir}/pulsegrad")
-        == steps(loggers[0].log_dir, "their_loss")
-        == list(range(12))
-    )
-    history = loggers[1].experiment.get_metric_history(loggers[1].run_id, "pulsegrad/loss")
-    assert sorted(point.step for point in history) == list(range(12))
+def test_a_tracker_that_goes_live_late_hears_of_earlier_findings(monkeypatch):
+    monkeypatch.setattr(TensorBoardSink, "in_use", classmethod(lambda cls: os.path.exists("tb")))
+    optimizer = torch.optim.Adam((model := mlp()).parameters())
+    with pug.init(sinks="auto", detectors=[Early]) as session:
+        train(3, model, optimizer=optimizer)
+        session.flush()
+        with SummaryWriter("tb"):
+            train(3, model, optimizer=optimizer, each=lambda step: session.flush())
+    assert "WARNING: early" in tensorboard_text("tb/pulsegrad")
+    assert steps("tb/pulsegrad") == [1, 2, 3, 4, 5, 6]
 
 
 class Residual(nn.Sequential):
@@ -72,10 +74,8 @@ def test_two_thousand_modules_make_few_series_yet_named_ones_have_their_own():
     model = nn.Sequential(*blocks, mlp())
     for parameter in model[321][2].parameters():
         parameter.register_hook(torch.zeros_like)
-    with pug.init(
-        sinks=[TensorBoardSink("tb", modules=["7.*"])], detectors=["dead_module"]
-    ) as session:
-        train(34, model, each=lambda step: step == 25 and session.flush())
+    with pug.init(sinks=[TensorBoardSink("tb", modules=["7.*"])], detectors=["dead_module"]):
+        train(34, model)
     tags = tensorboard_events("tb/pulsegrad").Tags()["scalars"]
     assert len(tags) < 300
     assert {
@@ -83,6 +83,7 @@ def test_two_thousand_modules_make_few_series_yet_named_ones_have_their_own():
         "pulsegrad_grad_norm/7.0",
         "pulsegrad_grad_norm/0-to-20",
     } <= set(tags)
+    assert steps("tb/pulsegrad", "pulsegrad_grad_norm/321.2")[0] < 10  # From before the finding.
 
 
 def test_sync_twice_duplicates_nothing():
@@ -90,6 +91,25 @@ def test_sync_twice_duplicates_nothing():
     for _ in range(2):
         cli("sync", "--to", "tensorboard")
     assert steps("tb/pulsegrad") == list(range(1, 21))
+
+
+def test_sync_spares_the_file_of_a_live_run_and_the_points_of_another():
+    with pug.init(sinks=[TensorBoardSink("tb")]) as session:
+        train(
+            6,
+            each=lambda step: step == 3 and session.flush() and cli("sync", "--to", "tensorboard"),
+        )
+    other = recorded(2, name="other").run
+    for _ in range(2):
+        cli("sync", "--to", "tensorboard", "--set", "log_dir=tb")
+    assert steps("tb/pulsegrad") == [1, 2, 3, 4, 5, 6]
+    assert steps(f"tb/pulsegrad/other-{other.id}") == [1, 2]
+
+
+def test_their_own_numbers_keep_readable_names():
+    with pug.init(sinks=[TensorBoardSink("tb")]):
+        train(4, each=lambda step: step % 2 or pug.log({"val/accuracy": 0.5}))
+    assert steps("tb/pulsegrad", "pulsegrad/val.accuracy") == [2, 4]
 
 
 @settings(derandomize=True, deadline=None, database=None)

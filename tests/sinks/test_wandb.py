@@ -1,6 +1,7 @@
 """The real W&B client, offline."""
 
 import random
+import socket
 
 import pytest
 import torch
@@ -85,6 +86,21 @@ def test_with_no_run_it_opens_its_own_and_then_gives_way(capfd):
     assert "offline-run-" in capfd.readouterr().err
 
 
+def test_a_run_of_our_own_goes_offline_if_the_server_never_answers(monkeypatch, capfd):
+    monkeypatch.setattr("pulsegrad.sinks.wandb._START_SECONDS", 1.0)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setenv("NETRC", "netrc")
+        with pug.init(sinks=["wandb"]) as session:
+            train(3, nan_at=3)
+            assert session.flush(60)
+        (run,) = wandb_runs().values()
+    assert run.summary["pulsegrad_health"] == "critical"
+    assert "kept offline" in capfd.readouterr().err
+
+
 def test_it_never_prompts_for_a_login(tmp_path):
     python(
         "pug.init(sinks=['wandb']); train(3)",
@@ -107,7 +123,7 @@ def test_no_run_is_opened_in_a_sweep_or_when_disabled(variable, monkeypatch):
 def test_each_of_several_runs_gets_its_own_findings_and_two_models_their_own_keys():
     pug.init(sinks=["wandb"])
     for name, nan_at in (("first", 2), ("second", None)):
-        with wandb.init(id=name):
+        with wandb.init(id=name, reinit="create_new"):  # Which leaves wandb.run empty.
             train(4, nan_at=nan_at)
     with wandb.init(id="gan"):
         models = {name: mlp() for name in "gd"}
@@ -122,6 +138,7 @@ def test_each_of_several_runs_gets_its_own_findings_and_two_models_their_own_key
         "critical",
     ]
     assert runs["gan"].summary["pulsegrad_d_health"] == "healthy"
+    assert runs["gan"].summary["pulsegrad_worst_kind"] == "non_finite"
     assert {"pulsegrad_g/grad_norm", "pulsegrad_d/grad_norm"} <= runs["gan"].axes.keys()
 
 
@@ -136,7 +153,7 @@ def test_a_companion_has_every_step_and_a_script_need_not_call_finish():
     assert [row["pulsegrad/step"] for row in runs.popitem()[1].rows] == list(range(1, 151))
 
 
-def test_with_sync_tensorboard_statistics_come_only_once():
+def test_with_sync_tensorboard_statistics_arrive_and_their_steps_stay():
     python("""
         import wandb
         from torch.utils.tensorboard import SummaryWriter
@@ -149,11 +166,16 @@ def test_with_sync_tensorboard_statistics_come_only_once():
     """)
     run = wandb_runs()["theirs"]
     assert run.summary["pulsegrad_health"] == "critical"
-    assert not any("pulsegrad/step" in row for row in run.rows)
+    assert any("pulsegrad/grad_norm" in row for row in run.rows)
+    assert [row["_step"] for row in run.rows if "their_loss" in row] == list(range(20))
 
 
-def test_sync_twice_duplicates_nothing():
+def test_sync_twice_duplicates_nothing(monkeypatch):
     recorded(20, nan_at=15)
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_MODE", "disabled")
+        assert "W&B is disabled" in cli("sync", "--to", "wandb", code=1).output
+        wandb.teardown()
     for _ in range(2):
         cli("sync", "--to", "wandb")
     (run,) = wandb_runs().values()
