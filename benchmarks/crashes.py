@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pulsegrad as pug
 from tests.crash import victim
+from tests.helpers import stored_runs
 
 
 def abort(number):
@@ -34,24 +35,34 @@ def abort(number):
     )
 
 
-def _writing_all_the_time(ready):
+def _writing_all_the_time(ready, armed_at):
     session = pug.init(sample_every=2)
-    victim.train(
-        10**9,
-        each=lambda step: (session.flush(0), step == 20 and session.flush() and ready.send(True)),
-    )
+
+    def each(step):
+        if step == armed_at:
+            session.flush()
+            ready.send(True)
+        session.flush(0)
+
+    if not armed_at:
+        ready.send(True)
+    victim.train(10**9, each=each)
 
 
 def kill(number):
-    victim.run(_writing_all_the_time, send=signal.SIGKILL, delay=random.uniform(0, 0.3))
-    stored = pug.load()
+    """Every other one comes while the store is being made."""
+    armed_at, latest = ((20, 0.3), (0, 0.1))[number % 2]
+    victim.run(
+        _writing_all_the_time, armed_at, send=signal.SIGKILL, delay=random.uniform(0, latest)
+    )
+    (stored,) = stored_runs()
     steps = stored.series("loss").steps.tolist()
     with closing(sqlite3.connect(stored.run.dir / "run.sqlite")) as db:
         sound = db.execute("PRAGMA integrity_check").fetchone() == ("ok",)
     return (
         sound
         and stored.run.status == "killed"
-        and len(steps) >= 20
+        and len(steps) >= armed_at
         and steps == list(range(1, len(steps) + 1))
     )
 

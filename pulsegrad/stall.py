@@ -6,11 +6,10 @@ KINDS = (
     Kind(
         "stall",
         "Steps have stopped, and the training thread is standing still.",
-        signal="No step for 10 times the longest pause so far and at least 45 s, or a third of the "
-        "process group's timeout, with the thread at the same few lines throughout.",
+        signal="The thread stays at the same few lines and calls no module, for 10 times its "
+        "longest standstill so far and at least 45 s, or a third of the process group's timeout.",
         look_alikes="Validation keeps moving. Saving, compiling and an idle notebook are "
-        "recognised. "
-        "A wait after the loop has ended is only `info`.",
+        "recognised. A wait after the loop has ended is only `info`.",
         remedy="Read the saved stacks: look for a rank that skipped a collective, a dead data "
         "loader worker or a lock.",
         symptoms=(

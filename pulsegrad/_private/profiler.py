@@ -65,19 +65,22 @@ def adopt() -> bool:
     return running_here()
 
 
-def user_has_one() -> bool:
+def user_has_one(elsewhere: bool = False) -> bool:
     """Whether the user's profiler is under way. No flag says so during its warm-up."""
-    mine = [item for item in gc.get_objects() if issubclass(type(item), torch.profiler.profile)]
-    return running_here() or any(getattr(item, "step_rec_fn", None) is not None for item in mine)
+    if getattr(profiler, "_is_profiler_enabled", False) or (running_here() and not elsewhere):
+        return True
+    classes: tuple[type, ...] = (torch.profiler.profile, *torch.profiler.profile.__subclasses__())
+    found = (item for item in gc.get_referrers(*classes) if issubclass(type(item), classes))
+    return any(getattr(item, "step_rec_fn", None) is not None for item in found)
 
 
-def flight_record() -> bytes | None:
-    """The flight recorder's JSON, if there is a process group."""
+def flight_record(whole: bool = True) -> bytes | None:
+    """The flight recorder's JSON, or only its counts, if there is a process group."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
     nccl = "nccl" in str(torch.distributed.get_backend())
     dump = getattr(torch._C._distributed_c10d, f"_dump_{'nccl' if nccl else 'fr'}_trace_json", None)
-    return dump() if dump else None
+    return dump(whole) if dump else None
 
 
 def group_timeout() -> float | None:

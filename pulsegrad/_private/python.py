@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
+import faulthandler
+import gc
 import multiprocessing
 import sys
 import threading
@@ -11,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing import util
 from types import FrameType
+from typing import Any
 
 _callbacks: list[Callable[[bool], None]] = []
 _registered: list[bool] = []
@@ -60,3 +64,13 @@ def when_child_ends(callback: Callable[[BaseException | None], None]) -> Callabl
 def frame_of(thread: int) -> FrameType | None:
     """What a thread is running now."""
     return sys._current_frames().get(thread)
+
+
+def interrupt_main(number: int) -> None:
+    """Have the main thread run a signal's Python handler. No system call is interrupted."""
+    _thread.interrupt_main(number)  # type: ignore[arg-type]
+
+
+def faulthandler_files() -> list[Any]:
+    """The files that faulthandler holds, that of fatal signals last. It forgets bare descriptors."""
+    return [item for item in gc.get_referents(faulthandler) if hasattr(item, "fileno")]

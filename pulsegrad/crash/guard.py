@@ -6,28 +6,31 @@ import faulthandler
 import json
 import os
 import shutil
-import signal
 import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
+from typing import NoReturn
 
 from pulsegrad._private import profiler
 from pulsegrad._private.python import is_importing_for_spawn
 from pulsegrad.crash import endings
 from pulsegrad.crash.endings import Ending, Endings
+from pulsegrad.crash.fatal import Fatal
+from pulsegrad.crash.handlers import on_main_thread
 from pulsegrad.crash.host import Host
-from pulsegrad.crash.rescue import Rescue
 from pulsegrad.crash.rolling import Rolling
-from pulsegrad.crash.stacks import Stacks
+from pulsegrad.crash.sigterm import Sigterm
 from pulsegrad.crash.stall import Stall
 from pulsegrad.records import Note, Status
 from pulsegrad.settings import Settings
 from pulsegrad.store import evidence, paths
 from pulsegrad.store.liveness import Heartbeat
+from pulsegrad.swap import swap
 from pulsegrad.text import describe
 
 _CALM, _ALERT = 0.4, 0.05
@@ -42,9 +45,9 @@ class Guard:
         self._about = {"name": name, "tags": settings.tags, "command": command}
         self._folder: Path | None = None
         self._undo = ExitStack()
-        self._stacks: Stacks | None = None
+        self._fatal: Fatal | None = None
+        self._sigterm: Sigterm | None = None
         self._rolling: Rolling | None = None
-        self._rescue: Rescue | None = None
         self._heartbeat: Heartbeat | None = None
         self._stall = Stall(settings.stall_seconds)
         self._step = self._steps = 0
@@ -54,7 +57,9 @@ class Guard:
         """Asks the training thread for the chores that only it can do."""
         self._begun = self._keep = self._trace_wanted = False
         self._traced: set[str] = set()
-        self._sigterms = 0
+        self._flight: bytes | None = None
+        self._trainer: int | None = None
+        """The training thread, unless that is the main one."""
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="pulsegrad-guard", daemon=True)
 
@@ -70,7 +75,7 @@ class Guard:
     def start(self) -> None:
         """A spawned child may be a mere data loader worker, so there it waits for a step."""
         self._endings = Endings(self._undo)
-        self._endings.thread = threading.get_ident()
+        self._note_thread()
         if not is_importing_for_spawn():
             self._begin()
 
@@ -89,13 +94,47 @@ class Guard:
                 )
             rescues = bool(settings.profile and not lacks)
             if settings.crash_guard:
-                self._stacks = Stacks(folder, self._undo, defer_sigterm=rescues)
+                self._fatal = Fatal(folder, self._undo, parks=rescues)
+                if hasattr(faulthandler, "register"):
+                    self._sigterm = Sigterm(folder, self._undo, may_defer=rescues)
+                self._watch_sudden_exits(folder)
             if settings.profile and rescues:
                 self._rolling = Rolling(settings.profile, folder, self._undo, self._host.note)
-                if self._stacks:
-                    self._rescue = Rescue(folder, self._undo, self._stacks, self.save_trace)
         if self._folder:
             self._thread.start()
+
+    def _watch_sudden_exits(self, folder: Path) -> None:
+        """Both calls keep the GIL and skip every handler, so no other thread gets a word in."""
+        leave, abort, pid = os._exit, os.abort, os.getpid()
+
+        def leave_word(status: int) -> NoReturn:
+            if pid == os.getpid() and not self._closed.is_set():
+                with suppress(Exception):
+                    (folder / evidence.EXIT_CODE).write_bytes(bytes([status & 255]))
+                    if status:
+                        self._dump_stacks(evidence.STACKS)
+                        self.save_trace()
+                    if self._rolling:
+                        self._die(Status.CRASHED if status else Status.COMPLETED)
+            leave(status)
+
+        def abort_after_saving() -> NoReturn:
+            try:
+                if pid == os.getpid() and self._rolling and self._fatal:
+                    self.save_trace()
+                    self._fatal.stop_parking()
+            finally:
+                abort()
+
+        swap(self._undo, os, "_exit", leave_word)
+        swap(self._undo, os, "abort", abort_after_saving)
+
+    def _note_thread(self) -> None:
+        self._endings.thread = threading.get_ident()
+        trainer = None if on_main_thread() else self._endings.thread
+        if trainer != self._trainer:
+            self._trainer = trainer
+            self.ranks_known()
 
     def ranks_known(self) -> None:
         """Describe the process, again whenever its rank may have changed."""
@@ -108,6 +147,7 @@ class Guard:
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "started": self._started,
+            "thread": self._trainer,
         }
         about |= {"rank": rank, "world_size": size, "records": self._host.records}
         with suppress(OSError):
@@ -142,10 +182,11 @@ class Guard:
             with self._part("crash evidence"):
                 if not self._begun:
                     self._begin()
-                self._endings.thread, self._endings.error = threading.get_ident(), None
+                self._endings.error = None
+                self._note_thread()
                 self._stall.mark()
-                if self._stacks:
-                    self._stacks.follow_sigterm()
+                if self._sigterm:
+                    self._sigterm.follow()
         if self._rolling and self._rolls:
             self._rolls = False
             with self._part("the profile"):
@@ -158,86 +199,117 @@ class Guard:
             self._traced.add(reason)
             self._trace_wanted = self._keep = True
 
-    def save_trace(self) -> None:
+    def save_trace(self, seconds: int = 4) -> None:
         """Save the trace and the flight recorder's state now, as far as there are any."""
         self._trace_wanted = False
         self._save_flight()
         if rolling := self._rolling:
             self._keep = True
             with self._part("the trace"):
-                rolling.snapshot()
+                rolling.snapshot(seconds)
 
     def _save_flight(self) -> None:
         with suppress(OSError, RuntimeError, ValueError):  # The group may be going just now.
-            if self._folder and (record := profiler.flight_record()):
-                paths.write_whole(self._folder / evidence.FLIGHT, record.decode())
+            if self._folder and (state := profiler.flight_record(False)) not in (
+                None,
+                self._flight,
+            ):
+                self._flight, whole = state, profiler.flight_record(True) or b""
+                paths.write_whole(self._folder / evidence.FLIGHT, whole.decode())
+
+    def _dump_stacks(self, name: str) -> None:
+        assert self._folder is not None
+        with suppress(OSError), open(self._folder / name, "a") as file:
+            faulthandler.dump_traceback(file)
 
     def _watch(self) -> None:
-        seen, quiet, last, asked = 0, 0.0, time.monotonic(), 0.0
+        assert self._heartbeat is not None
+        seen, quiet, last, asked, noted = 0, 0.0, time.monotonic(), 0.0, 0.0
         watch_after = min(5.0, self._stall.floor / 4)
         with self._part("the crash guard"):
-            while not self._closed.wait(_ALERT if self._rescue or quiet > watch_after else _CALM):
-                assert self._heartbeat and self._folder
+            while not self._closed.wait(_ALERT if self._rolling or quiet > watch_after else _CALM):
                 # A suspended process has not stalled.
                 elapsed, last = min(time.monotonic() - last, 1.0), time.monotonic()
                 self._heartbeat.beat()
                 self._rescue_if_dying()
                 if self._trace_wanted:
                     self.save_trace()
+                if self._rolling:
+                    self._rolling.tend()
                 if seen != self._steps:
-                    if ended := self._stall.moved(quiet if seen else 0.0, self._step):
-                        self._host.report(ended)
-                    seen, quiet = self._steps, 0.0
+                    self._moved(first=not seen, noted=bool(noted))
+                    seen, quiet, noted = self._steps, 0.0, 0.0
                     if last - asked > 1:
                         self._attend, asked = True, last
-                        self._note_progress()
                 elif self._settings.crash_guard:
-                    self._while_quiet(quiet, quiet := quiet + elapsed)
+                    quiet += elapsed
+                    # An abort may come at any time now, and leave no chance to ask.
+                    if quiet > max(0.3, 2 * self._pace()) and last - noted > 1:
+                        noted = last
+                        self._note_pause()
+                    self._look(elapsed)
+        if not self._closed.is_set():  # Nobody is left to let a death go ahead.
+            for handlers in filter(None, (self._fatal, self._sigterm)):
+                handlers.close()
 
-    def _note_progress(self) -> None:
+    def _pace(self) -> float:
+        times = [when for when in list(self._times) if when]
+        return min((late - early for early, late in pairwise(times)), default=0.0)
+
+    def _note_pause(self) -> None:
         if self._folder and self._host.ranks()[1] > 1:
-            with suppress(OSError):
-                paths.write_whole(
-                    self._folder / evidence.PROGRESS, json.dumps({"step": self._step})
-                )
-
-    def _while_quiet(self, before: float, quiet: float) -> None:
-        assert self._folder is not None
-        # An abort may come at any time now, and leave no chance to ask.
-        if before <= max(0.5, 2 * self._stall.longest) < quiet:
-            self._note_progress()
             self._save_flight()
+            with suppress(OSError):
+                if not (path := self._folder / evidence.PAUSE).exists():
+                    paths.write_whole(path, json.dumps({"step": self._step}))
+
+    def _moved(self, first: bool, noted: bool) -> None:
+        """What was noted of a pause must not be taken for the state at a later death."""
+        assert self._folder is not None
+        ended = self._stall.moved(self._step, first)
+        if ended or noted or self._flight:
+            self._flight = None
+            for name in (evidence.PAUSE, evidence.FLIGHT, evidence.STALLED):
+                with suppress(OSError):
+                    (self._folder / name).unlink()
+        if ended:
+            self._host.report(ended)
+
+    def _look(self, elapsed: float) -> None:
+        assert self._folder is not None
         thread = self._endings.thread or 0
-        if finding := self._stall.look(
-            thread, quiet - before, self._step, profiler.group_timeout()
-        ):
+        if finding := self._stall.look(thread, elapsed, self._step, profiler.group_timeout()):
             self._keep = True
-            with suppress(OSError), open(self._folder / evidence.STALL, "w") as file:
-                faulthandler.dump_traceback(file)
+            self._dump_stacks(evidence.STALL)
+            with suppress(OSError):
+                (self._folder / evidence.STALLED).touch()
             self.save_trace()
             self._host.report(finding)
 
     def _rescue_if_dying(self) -> None:
-        if not (self._rescue and self._stacks and self._folder):
-            return
-        try:
-            number, size = (
-                self._rescue.fatal_signal(),
-                (self._folder / evidence.SIGTERM).stat().st_size,
-            )
-        except OSError:  # The store has been deleted.
-            return
-        if number is None and size == self._sigterms:
-            return
-        self._sigterms = size
-        dies = number or (signal.SIGTERM if self._stacks.deferring else None)
-        try:
-            self.save_trace()
-            if dies:
-                self._host.die(*evidence.cause_of_death(self._folder, time.time()), timeout=2.0)
-        finally:
-            if dies:
-                self._rescue.let_go(dies)
+        fatal, sigterm = self._fatal, self._sigterm
+        if fatal and (number := fatal.parked()):
+            try:
+                self.save_trace()
+                self._die(Status.ABORTED)
+            finally:
+                fatal.let_go()
+                os.kill(os.getpid(), number)
+        elif sigterm and sigterm.heard():
+            try:
+                self.save_trace(seconds=8)
+                if sigterm.owed:
+                    self._die(Status.TERMINATED)
+            finally:
+                if sigterm.owed:
+                    sigterm.close()
+
+    def _die(self, otherwise: Status) -> None:
+        assert self._folder is not None
+        status, why = evidence.cause_of_death(self._folder, time.time())
+        if status is Status.KILLED:  # No evidence could be written.
+            status, why = otherwise, None
+        self._host.die(status, why or "", timeout=2.0)
 
     def trains_elsewhere(self) -> bool:
         """Whether training goes on in a thread that the process will wait for."""
@@ -251,16 +323,22 @@ class Guard:
         status, why = endings.judge(error)
         if self._folder is None:
             return status, why
-        if error is not None and status is not Status.COMPLETED:
-            self._keep = True
-            with self._part("the traceback"):
-                endings.write_traceback(self._folder, error)
-            self._note_progress()
-            self.save_trace()
+        if self._stall.open and self._step != self._stall.open.step:
+            self._moved(first=False, noted=False)
+        heard = self._sigterm and self._sigterm.heard(thorough=True)
+        owed, failed = self._sigterm and self._sigterm.owed, status is not Status.COMPLETED
         # A handler of the user's may end the run in its own way, within a few steps.
         # A file's time is a little coarse.
-        if evidence.written(self._folder / evidence.SIGTERM) > max(0.0, self._times[0] - 0.02):
-            return Status.TERMINATED, "SIGTERM"
+        lately = evidence.written(self._folder / evidence.SIGTERM) > max(0.0, self._times[0] - 0.02)
+        if (not failed) if owed else lately:
+            status, why = Status.TERMINATED, "SIGTERM"
+        if error is not None and failed:
+            self._keep = True
+            with self._part("the traceback"):
+                paths.write_whole(self._folder / evidence.ENDING, f"{status} {why}")
+                endings.write_traceback(self._folder, error)
+        if heard or failed:
+            self.save_trace(seconds=8)
         return status, why
 
     def ending_at_exit(self) -> Ending:
@@ -271,7 +349,8 @@ class Guard:
         """Undo everything. The folder stays if it holds evidence."""
         self._closed.set()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(5)
+            self._thread.join(10)
+        self._stall.rest()
         with self._part("the crash guard"):
             self._undo.close()
         if self._folder and self._heartbeat:
@@ -284,4 +363,5 @@ class Guard:
     def abandon(self) -> None:
         """In a forked child: give back the signals."""
         with suppress(Exception):
+            self._stall.rest()
             self._undo.close()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-import json
+import ctypes
+import math
 import os
+import re
+import shutil
 import signal
 import sys
 import threading
@@ -11,20 +14,36 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch.autograd import profiler as autograd_profiler
 from torch.autograd.profiler import record_function
 
 from pulsegrad._private import profiler
+from pulsegrad._private.python import interrupt_main
+from pulsegrad.crash.handlers import on_main_thread
 from pulsegrad.records import Note
 from pulsegrad.settings import Profile
-from pulsegrad.store import evidence
+from pulsegrad.store import evidence, paths
 from pulsegrad.swap import swap
 
-_SNAPSHOT_SECONDS = 4
+_PIECE_SECONDS = 0.25
+"""Without steps, a window is cut after this much work, or it would grow without bound."""
+_EVENTS = re.compile(r'"traceEvents":\s*\[(?=\s*\{)')
+_END = re.compile(r".*\}(?=\s*\])", re.DOTALL)
+_SAVED = ".window.json"
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_BETWEEN_OPERATIONS = tuple(
+    _TORCH + part
+    for part in (
+        *("nn/", "utils/_contextlib", "utils/data/", "multiprocessing/"),
+        *("distributed/elastic/", "distributed/fsdp/"),
+    )
+)
 
 
 def _in_compiled_code() -> bool:
@@ -33,6 +52,26 @@ def _in_compiled_code() -> bool:
         if frame.f_code.co_name == "compile_wrapper":
             return True
     return False
+
+
+def _between_operations(frame: FrameType | None) -> bool:
+    """Whether no operation can be open under this frame. Cutting one in two crashes the process."""
+    while frame:
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        inside = file.startswith(_TORCH) and not file.startswith(_BETWEEN_OPERATIONS)
+        if inside or file == __file__ or name == "__torch_dispatch__":
+            return False
+        frame = frame.f_back
+    return True
+
+
+@cache
+def _let_children_exit() -> None:
+    """Once a profiler has run, its destructor hangs a forked child. So a child leaves before it."""
+    libc = ctypes.CDLL(None)
+    with suppress(AttributeError):
+        on_exit, leave = libc.on_exit, libc._exit
+        os.register_at_fork(after_in_child=lambda: on_exit(leave, None))
 
 
 class Rolling:
@@ -47,12 +86,20 @@ class Rolling:
         self._on = plan.rolling
         self._recording = False
         self._start: Callable[[], None] | None = None
-        self._previous: Any = None
+        self._kept: list[Any] = []
+        """Finished windows, oldest first."""
         self._position = self._windows = 0
+        self._saved = False
+        self._snapping: int | None = None
+        self._ours = True
+        self._overrun = False
+        """Whether their profiler began on another thread before ours could stop."""
+        self._stepped = self._cut_at = 0.0
         self._annotations: dict[int, record_function] = {}
         self._enter: Callable[..., Any] = record_function.__enter__
         self._exit: Callable[..., Any] = record_function.__exit__
-        if self._on and threading.current_thread() is not threading.main_thread():
+        self._rescue_theirs_on_error(undo)
+        if self._on and not on_main_thread():
             self._give_up("init() ran off the main thread, so no rolling profile is kept")
         if self._on and profiler.user_has_one():
             self._yield()
@@ -62,8 +109,28 @@ class Rolling:
         for name in profiler.STARTERS:
             swap(undo, autograd_profiler, name, self._yielding(getattr(autograd_profiler, name)))
         self._follow_annotations(undo)
-        undo.callback(self._close)
+        _let_children_exit()
+        self._clock = time.pthread_getcpuclockid(self._thread)
+        self._stepped = time.thread_time()
+        self._cut_at = self._stepped + _PIECE_SECONDS
+        # No signal is ever sent: its number only names a handler for the main thread to run.
+        numbers = range(signal.SIGRTMAX - 3, signal.SIGRTMIN, -1)
+        self._call = next(n for n in numbers if signal.getsignal(n) is signal.SIG_DFL)
+        signal.signal(self._call, torch.compiler.disable(self._called))
+        undo.callback(self._leave)
         self._advance(may_start=True)
+
+    def _rescue_theirs_on_error(self, undo: ExitStack) -> None:
+        """An exception ends their ``with`` block long before it ends the process."""
+        original = torch.profiler.profile.__exit__
+
+        def leave(theirs: Any, kind: Any, error: Any, trace: Any) -> Any:
+            if isinstance(error, Exception | KeyboardInterrupt):
+                with suppress(OSError):
+                    self.snapshot()
+            return original(theirs, kind, error, trace)  # type: ignore[no-untyped-call]
+
+        swap(undo, torch.profiler.profile, "__exit__", leave)
 
     def _follow_annotations(self, undo: ExitStack) -> None:
         def enter(annotation: record_function) -> Any:
@@ -82,6 +149,10 @@ class Rolling:
         def start(*args: Any, **kwargs: Any) -> Any:
             if self._on:
                 self._yield()
+                deadline = time.monotonic() + 1
+                while self._recording and time.monotonic() < deadline:  # Another thread's call.
+                    time.sleep(0.01)
+            self._ours, self._overrun = False, self._recording or bool(self._start)
             return original(*args, **kwargs)
 
         return start
@@ -95,11 +166,24 @@ class Rolling:
 
     def _close(self) -> None:
         self._on = False
-        if self._pid == os.getpid() and threading.get_ident() == self._thread:
+        if threading.get_ident() == self._thread:
             with self._lock, self._between_annotations():
-                if self._start:
+                if self._overrun and self._recording:  # Stopping with no session crashes.
+                    profiler.prepare()
+                elif self._start and not self._overrun:
                     self._begin()
                 self._end()
+        elif self._recording and self._pid == os.getpid():
+            interrupt_main(self._call)
+
+    def _leave(self) -> None:
+        if self._pid != os.getpid():  # A forked child would go on recording, and never be read.
+            if self._snapping == threading.get_ident():
+                return
+            self._lock = threading.RLock()
+        self._close()
+        if on_main_thread():
+            signal.signal(self._call, signal.SIG_DFL)
 
     def _between_annotations(self) -> ExitStack:
         """An annotation that opens in one window and closes in the next crashes the process."""
@@ -115,7 +199,27 @@ class Rolling:
 
     def _end(self) -> None:
         if self._recording:
-            self._recording, self._previous = False, profiler.stop()
+            self._recording = False
+            self._kept = [*self._kept[:2], profiler.stop()]
+
+    def tend(self) -> None:
+        """Call often, from another thread: it has a window cut that no step comes to end."""
+        if self._recording and (not self._on or time.clock_gettime(self._clock) > self._cut_at):
+            interrupt_main(self._call)
+
+    def _called(self, number: int, frame: FrameType | None) -> None:
+        """On the main thread, wherever it happens to be."""
+        if not (self._recording and _between_operations(frame)):
+            return
+        if not self._on:
+            if not (self._overrun and profiler.user_has_one(elsewhere=True)):
+                self._close()
+        elif time.thread_time() > self._cut_at:
+            self._cut_at = math.inf
+            with self._lock, self._between_annotations():
+                self._end()
+                self._begin()
+            self._cut_at = time.thread_time() + _PIECE_SECONDS
 
     def step(self) -> None:
         """After each step."""
@@ -124,18 +228,23 @@ class Rolling:
         if threading.get_ident() != self._thread:
             self._give_up("training runs on another thread than init() did, so it is not profiled")
             return
-        plan = self._plan
+        plan, now = self._plan, time.thread_time()
+        self._cut_at = now + max(_PIECE_SECONDS, 3 * (now - self._stepped))
+        self._cut_at, self._stepped = min(self._cut_at, now + 20 * _PIECE_SECONDS), now
         self._position += 1
         if self._position < plan.wait + plan.warmup + plan.active and self._recording:
             return
         with self._lock, self._between_annotations():
             ended = self._recording
             if ended:
+                self._kept = []
                 self._end()
                 self._position, self._windows = 0, self._windows + 1
-                if plan.save_every and self._windows % plan.save_every == 0:
-                    self._write([self._previous])
-                    self._previous = None
+                self._saved = bool(plan.save_every) and self._windows % plan.save_every == 0
+                if self._saved:  # A window can be exported only once.
+                    partial = self._export(self._kept.pop())
+                    shutil.copyfile(partial, self._folder / _SAVED)
+                    partial.replace(self._folder / evidence.TRACE)
             # A compiled region is an annotation that we cannot close, so let it end first.
             self._advance(may_start=not (ended and _in_compiled_code()))
 
@@ -145,50 +254,66 @@ class Rolling:
         elif may_start and self._position >= self._plan.wait and self._start is None:
             self._start = profiler.prepare()
 
-    def _write(self, results: list[Any], earlier: bool = False) -> None:
-        """Export windows as one trace, after the one on disk if ``earlier``."""
-        target = self._folder / evidence.TRACE
-        partial = target.with_name(f".trace-{os.getpid()}.json")
-        traces = [evidence.read_text(target)] if earlier and target.exists() else []
-        for result in results:
-            result.save(str(partial))
-            traces.append(evidence.read_text(partial) if earlier or len(results) > 1 else "")
-        if len(traces) > 1:
-            *older, last = (json.loads(text, strict=False) for text in traces)
-            last["traceEvents"][:0] = [event for trace in older for event in trace["traceEvents"]]
-            partial.write_text(json.dumps(last))
-        partial.replace(target)
+    def _export(self, window: Any) -> Path:
+        partial = self._folder / f".trace-{os.getpid()}.json"
+        window.save(str(partial))
+        return partial
 
-    def snapshot(self) -> None:
+    def snapshot(self, seconds: int = 4) -> None:
         """Write the last steps, those in flight included, and leave the profiler as it is.
 
         Stopping a profiler from another thread destroys it, so that is done in a forked copy.
         """
         if not self._lock.acquire(timeout=2):
             return
+        # The copy must outlast a second signal to the whole job.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT))
+        self._snapping = threading.get_ident()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # About forking with threads.
                 child = os.fork()
             if child == 0:
-                self._snapshot_here()
+                self._snapshot_here(seconds)
         finally:
+            self._snapping = None
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             self._lock.release()
-        deadline = time.monotonic() + _SNAPSHOT_SECONDS + 0.3
+        deadline = time.monotonic() + seconds + 0.3
         with suppress(ChildProcessError):
             while os.waitpid(child, os.WNOHANG) == (0, 0):
                 if time.monotonic() > deadline:
                     os.kill(child, signal.SIGKILL)
                 time.sleep(0.01)
+        (self._folder / f".trace-{child}.json").unlink(missing_ok=True)
 
-    def _snapshot_here(self) -> None:
+    def _snapshot_here(self, seconds: int) -> NoReturn:
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(_SNAPSHOT_SECONDS)
-            results = [self._previous] if self._previous is not None else []
+            signal.alarm(seconds)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # torch warns of the adoption.
+            target, windows = self._folder / evidence.TRACE, self._kept
+            older = (
+                [evidence.read_text(self._folder / _SAVED)] if self._saved and self._ours else []
+            )
             if profiler.adopt():
-                results.append(profiler.stop())
-            if results:
-                self._write(results, earlier=self._previous is None and self._windows > 0)
+                windows = [*(windows if self._ours else ()), profiler.stop()]
+            elif not self._ours and target.exists():
+                windows = []
+            # The newest window goes first, in case there is no time for the others.
+            if windows:
+                self._export(windows.pop()).replace(target)
+                older += [evidence.read_text(self._export(window)) for window in windows]
+                _prepend(older, target)
         finally:
             os._exit(0)
+
+
+def _prepend(older: list[str], target: Path) -> None:
+    """Put the events of these traces before those of the file. Parsing them would take too long."""
+    events = ""
+    for text in older:
+        if (start := _EVENTS.search(text)) and (end := _END.match(text, start.end())):
+            events += text[start.end() : end.end()] + ","
+    if events and (start := _EVENTS.search(text := evidence.read_text(target))):
+        paths.write_whole(target, text[: start.end()] + events + text[start.end() :])

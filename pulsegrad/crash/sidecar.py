@@ -1,49 +1,53 @@
 """A small process beside a guarded one, for what cannot be done from inside a dying process.
 
-It copies faulthandler's output to several files, and it ends a parent whose rescue is stuck
-because the GIL is held. It is run by path, and imports nothing but the standard library.
+    sidecar.py PARENT SECONDS FD...
 
-    sidecar.py copy FD...
-    sidecar.py deadline PID SECONDS STACKS SIGTERM MARKER
+It copies faulthandler's output from standard input to each descriptor. With SECONDS above 0, it
+kills a parent that is still there so long after the output began: that one's rescue is stuck.
+It is run by path, and imports nothing but the standard library.
 """
 
 import os
+import select
 import signal
 import sys
 import time
-from contextlib import suppress
+
+_PAUSE = 0.03
 
 
-def copy(descriptors: list[int]) -> None:
-    """From standard input to each descriptor, until the parent has gone."""
-    while chunk := os.read(0, 1 << 16):
-        for descriptor in descriptors:
-            with suppress(OSError):
-                os.write(descriptor, chunk)
-
-
-def _size(path: str) -> int:
+def _write(descriptor: int, text: bytes) -> None:
     try:
-        return os.path.getsize(path)
+        while text:
+            text = text[os.write(descriptor, text) :]
     except OSError:
-        return 0
+        return
 
 
-def deadline(parent: int, seconds: float, stacks: str, sigterm: str, marker: str) -> None:
-    """The marker exists while SIGTERM is meant to be fatal, and is as long as its file then was."""
-    due = None
-    while os.getppid() == parent:
-        if due is None and (
-            _size(stacks) or (os.path.exists(marker) and _size(sigterm) > _size(marker))
-        ):
-            due = time.monotonic() + seconds
-        if due is not None and time.monotonic() > due:
+def main(parent: int, seconds: float, descriptors: list[int]) -> None:
+    """With a deadline the last descriptor is a bell: it gets a dump's start, once that is whole."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)  # A scheduler signals every process of its job.
+    bell = descriptors.pop() if seconds else None
+    start, began, over = b"", None, False
+    while not over:
+        busy = bool(select.select([0], [], [], _PAUSE if began else None)[0])
+        if busy:
+            chunk = os.read(0, 1 << 16)
+            for descriptor in descriptors:
+                _write(descriptor, chunk)
+            start, over = (start + chunk)[:100], not chunk
+        if bell is None:
+            continue
+        began = began or time.monotonic()
+        waited = time.monotonic() - began
+        if over or not busy or waited > 10 * _PAUSE:
+            _write(bell, start)
+            start = b""
+        if waited > seconds and not over and os.getppid() == parent:
             os.kill(parent, signal.SIGKILL)
-        time.sleep(0.25)
+        over |= waited > seconds
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "copy":
-        copy([int(word) for word in sys.argv[2:]])
-    else:
-        deadline(int(sys.argv[2]), float(sys.argv[3]), *sys.argv[4:7])
+    main(int(sys.argv[1]), float(sys.argv[2]), [int(word) for word in sys.argv[3:]])

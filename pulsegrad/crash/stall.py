@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import dis
+import linecache
+import re
 import sys
+import threading
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from pulsegrad._private.python import frame_of
+from pulsegrad._private.pytorch import compiled_forward
 from pulsegrad.records import Finding, Severity
+from pulsegrad.report.death import LIBRARY
 from pulsegrad.text import duration
 
 Place = tuple[CodeType, int]
@@ -18,11 +28,13 @@ _FEW = 3
 _SLOW_WORK = (
     "/_dynamo/convert_frame",
     "/_inductor/",
-    "/serialization.py",
-    "/checkpoint/",
+    "/torch/serialization.py",
+    "/torch/distributed/checkpoint/",
+    "/torch/distributed/rendezvous.py",
     "/safetensors/",
 )
-_SAVING = ("save", "upload", "push_to_hub")
+_SAVING = ("save", "upload", "push_to_hub", "checkpoint", "ckpt")
+_COLLECTIVE = re.compile(r"/torch/(distributed|nn/parallel)/")
 _WAITING_FOR_A_PERSON = ("/pdb.py", "/bdb.py", "pydevd")
 
 
@@ -42,17 +54,49 @@ def _interactive() -> bool:
     return hasattr(sys, "ps1") or bool(sys.flags.interactive) or "ipykernel" in sys.modules
 
 
+def _is_slow_work(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename.replace("\\", "/")
+    recomputes = "/torch/utils/" in file or "checkpoint_wrapper" in file
+    return any(sign in file for sign in _SLOW_WORK) or (
+        not recomputes and any(word in frame.f_code.co_name for word in _SAVING)
+    )
+
+
+def _waits_for_a_person(frames: list[FrameType]) -> bool:
+    line = linecache.getline(frames[0].f_code.co_filename, frames[0].f_lineno or 0)
+    return bool(re.search(r"(?<![\w.])input\(", line)) or any(
+        sign in frame.f_code.co_filename for frame in frames for sign in _WAITING_FOR_A_PERSON
+    )
+
+
+class _Tripwire:
+    """Hears a thread call any module. A validation pass may do little but wait for its data."""
+
+    def __init__(self, thread: int) -> None:
+        self.tripped, self._thread = False, thread
+        self._handle = register_module_forward_pre_hook(self._called)
+
+    def _called(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
+            self.tripped = True
+            self.remove()
+
+    def remove(self) -> None:
+        self._handle.remove()
+
+
 class Stall:
     """``mark`` is for the training thread, and ``look`` for the guard's."""
 
     def __init__(self, floor: float) -> None:
         self.floor = floor
-        self.longest = 0.0
-        """The longest pause between steps that was no stall."""
         self.open: Finding | None = None
+        self._usual = self._first = 0.0
+        """The longest standstill that was no stall, and the time that the first step took."""
         self._loop: list[Place] = []
         self._places: set[Place] = set()
-        self._still = 0.0
+        self._still = self._stillest = 0.0
+        self._wire: _Tripwire | None = None
 
     def mark(self) -> None:
         """Remember the way to a step, up to the script or notebook cell."""
@@ -62,12 +106,20 @@ class Stall:
             if frame.f_code.co_name == "<module>":
                 break
 
-    def moved(self, pause: float, step: int) -> Finding | None:
+    def rest(self) -> None:
+        """The thread is not standing still."""
+        self._places, self._still = set(), 0.0
+        wire, self._wire = self._wire, None
+        if wire:
+            wire.remove()
+
+    def moved(self, step: int, first: bool) -> Finding | None:
         """Steps have come again. Returns the end of a stall, if there was one."""
-        ended, self.open, self._still = self.open, None, 0.0
-        self._places.clear()
+        ended, stillest, self.open, self._stillest = self.open, self._stillest, None, 0.0
+        self.rest()
+        self._first = stillest if first else 0.0
         if ended is None:
-            self.longest = max(self.longest, pause)
+            self._usual = self._usual if first else max(self._usual, stillest)
             return None
         return Finding(
             "stall", ended.severity, ended.step, ended.message, last_step=step, resolved=True
@@ -80,31 +132,39 @@ class Stall:
             return None
         self._places.add((frames[0].f_code, frames[0].f_lineno))
         self._still += elapsed
-        if len(self._places) > _FEW:
-            self._places, self._still = set(), 0.0
-        limit = max(self.floor, _PAUSES * self.longest)
-        if self._still < min(limit, timeout / 3 if timeout else limit):
+        if len(self._places) > _FEW or (self._wire and self._wire.tripped):
+            self.rest()
+        # What encloses the loop says nothing of this pause, whatever it is called.
+        enclosing = {code for code, _ in self._loop}
+        busy = any(_is_slow_work(frame) for frame in frames if frame.f_code not in enclosing)
+        limit = max(self.floor, _PAUSES * self._usual, 2 * self._first)
+        limit = max(limit, _PAUSES * self.floor) if busy else limit
+        limit = min(limit, timeout * (2 if busy else 1) / 3) if timeout else limit
+        self._stillest = self._stillest if busy else max(self._stillest, self._still)
+        if self._still < limit:
+            if self._still > limit / 4 and not (self._wire or busy or compiled_forward()):
+                self._wire = _Tripwire(thread)
             return None
-        files = [frame.f_code.co_filename.replace("\\", "/") for frame in frames]
-        busy = any(sign in file for file in files for sign in _SLOW_WORK)
-        busy |= any(word in frame.f_code.co_name for frame in frames for word in _SAVING)
-        collective = "/torch/distributed/" in files[0] or "/torch/nn/parallel/" in files[0]
+        still = self._still
+        self.rest()
+        file = frames[0].f_code.co_filename.replace("\\", "/")
         now = {frame.f_code: frame.f_lasti for frame in frames}
-        in_loop = any(code in now and _in_one_loop(code, now[code], at) for code, at in self._loop)
-        if (
-            (busy and self._still < _PAUSES * limit)
-            or any(sign in file for file in files for sign in _WAITING_FOR_A_PERSON)
-            or not (in_loop or collective or (self._loop and not _interactive()))
-        ):
+        # The first backward pass of a distributed job waits for the other ranks too.
+        training = bool(_COLLECTIVE.search(file) or (timeout and "/torch/autograd/" in file))
+        training |= any(
+            code in now and _in_one_loop(code, now[code], at) for code, at in self._loop
+        )
+        if _waits_for_a_person(frames) or not (training or (self._loop and not _interactive())):
+            self._stillest = 0.0
             return None
-        where = f"{files[0].rpartition('/')[2]}:{frames[0].f_lineno} in {frames[0].f_code.co_name}"
+        own = next((f for f in frames if not LIBRARY.search(f.f_code.co_filename)), frames[0])
+        where = f"{Path(own.f_code.co_filename).name}:{own.f_lineno} in {own.f_code.co_name}"
         self.open = Finding(
             "stall",
-            Severity.WARNING if in_loop or collective else Severity.INFO,
+            Severity.WARNING if training else Severity.INFO,
             step,
-            f"No step since step {step:,}: the training thread has stood at {where} for "
-            f"{duration(self._still)}"
-            + ("." if in_loop or collective else ", outside the training loop."),
-            evidence={"seconds": self._still, "longest_pause": self.longest},
+            f"No step {f'since step {step:,}' if step else 'yet'}: the training thread has stood "
+            f"at {where} for {duration(still)}{'' if training else ', outside the training loop'}.",
+            evidence={"seconds": still, "longest_pause": self._usual},
         )
         return self.open

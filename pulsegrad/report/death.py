@@ -6,18 +6,20 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
 from pulsegrad.records import Run, Status
-from pulsegrad.store import evidence
+from pulsegrad.store import evidence, liveness
 from pulsegrad.text import duration, some
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
-_LIBRARY = re.compile(
-    r"site-packages|dist-packages|/lib/python3|^<frozen|/pulsegrad/(capture|crash|cli|session)/"
+LIBRARY = re.compile(
+    r"site-packages|dist-packages|/lib/python3|^<frozen|/pulsegrad/(_private|capture|crash|cli|session)/"
 )
 _COLLECTIVE = re.compile(r"/torch/(distributed/(?!elastic|run|launch)|nn/parallel/|autograd/)")
 _LARGEST_TRACE = 64 << 20
@@ -45,22 +47,34 @@ class Death:
         return [line for line in lines if line]
 
 
-def _training_stack(found: dict[str, str]) -> list[tuple[str, str, str]]:
-    """File, line and function of each frame, innermost first."""
-    if "traceback" in found:
-        last = evidence.read_text(Path(found["traceback"])).rpartition("Traceback (most")[2]
-        return _FRAME.findall(last)[::-1]
-    text = evidence.read_text(Path(found["stacks"])) if "stacks" in found else ""
-    threads = [_FRAME.findall(part) for part in re.split(r"(?m)^(?:Current t|T)hread 0x", text)]
-    main = [frames for frames in threads if frames and "threading.py" not in frames[-1][0]]
-    return (main or [frames for frames in threads if frames] or [[]])[-1]
+def _training_stack(folder: Path) -> list[tuple[str, str, str]]:
+    """File, line and function of each frame, innermost first, from the latest word of it."""
+    names = [evidence.TRACEBACK, evidence.STACKS, evidence.SIGTERM]
+    names += [evidence.STALL] if (folder / evidence.STALLED).exists() else []
+    thread = process.thread if (process := evidence.read_process(folder)) else None
+    for name in names:
+        text = evidence.read_text(folder / name)
+        if name == evidence.TRACEBACK:
+            stacks = [_FRAME.findall(text.rpartition("Traceback (most")[2])[::-1]]
+        else:
+            parts = re.split(r"(?m)^(?=(?:Current t|T)hread 0x|Stack \()", text)
+            if thread:
+                parts = [part for part in parts if f"{thread:x} (" in part[:40]]
+            else:  # Where the signal found it, rather than where its handler has taken it since.
+                parts = [part for part in parts if part.startswith("Stack")] or parts
+            stacks = [frames for frames in map(_FRAME.findall, parts) if frames]
+            main = [frames for frames in stacks if "threading.py" not in frames[-1][0]]
+            stacks = stacks if thread else main
+        if stacks and stacks[-1]:
+            return list(dropwhile(lambda frame: "/pulsegrad/crash/" in frame[0], stacks[-1]))
+    return []
 
 
 def _place(stack: list[tuple[str, str, str]]) -> str:
     """The innermost frame of the user's own code, and what it had called."""
     if not stack:
         return ""
-    own = next((frame for frame in stack if not _LIBRARY.search(frame[0])), stack[0])
+    own = next((frame for frame in stack if not LIBRARY.search(frame[0])), stack[0])
     shown = [f"{os.path.basename(file)}:{line} in {name}" for file, line, name in (own, stack[0])]
     return shown[0] if own is stack[0] else f"{shown[0]}, inside {shown[1]}"
 
@@ -72,37 +86,67 @@ def _json(path: Path) -> Any:
     return {}
 
 
-def _collectives(folder: Path) -> int | None:
+def _groups(folder: Path) -> dict[str, tuple[int, int]]:
+    """For each of a rank's process groups, the last collective begun and the last finished."""
     status = _json(folder / evidence.FLIGHT).get("pg_status") or {}
-    counts = [int(group.get("last_enqueued_collective", 0)) for group in status.values()]
-    return sum(counts) if counts else None
+    keys = ("last_enqueued_collective", "last_completed_collective")
+    return {
+        name: (int(group.get(keys[0], 0)), int(group.get(keys[1], 0)))
+        for name, group in status.items()
+    }
+
+
+def _own_end(process: evidence.Process) -> str:
+    """How a rank died of itself. It is empty for one that lives, or was told to stop."""
+    seen = evidence.written(process.folder / evidence.ENDING)
+    if not (seen := seen or liveness.last_seen(process.folder, process.host) or 0.0):
+        return ""
+    status, why = evidence.cause_of_death(process.folder, seen)
+    return "" if status in (Status.TERMINATED, Status.INTERRUPTED) else (why or "")[:200]
 
 
 def _laggard(folder: Path) -> tuple[int | None, str]:
-    """By collectives begun; failing that, by who is outside one; failing that, by steps."""
-    job = {process.rank: process.folder for process in evidence.job_of(folder)}
+    """The rank that the others waited for, or that died under them."""
+    job = {process.rank: process for process in evidence.job_of(folder)}
     if len(job) < 2:
         return None, ""
-    stacks = {rank: _training_stack(evidence.artifacts(path)) for rank, path in job.items()}
-    begun = {rank: _collectives(path) for rank, path in job.items()}
-    waiting = {
-        r: any(_COLLECTIVE.search(f[0]) for f in stack[:3]) for r, stack in stacks.items() if stack
+    folders = {rank: process.folder for rank, process in job.items()}
+    ends = {rank: _own_end(process) for rank, process in job.items()}
+    steps = {rank: _json(path / evidence.PAUSE).get("step") for rank, path in folders.items()}
+    stacks = {rank: _training_stack(path) for rank, path in folders.items()}
+    groups = {rank: found for rank, path in folders.items() if (found := _groups(path))}
+    inside = {
+        rank: any(_COLLECTIVE.search(frame[0]) for frame in stack[:3])
+        for rank, stack in stacks.items()
+        if stack
     }
-    steps = {rank: _json(path / evidence.PROGRESS).get("step") for rank, path in job.items()}
-    for measure, noun in ((begun, "collective"), (waiting, ""), (steps, "step")):
+
+    def named(ranks: list[int], what: str) -> tuple[int, str]:
+        where = f"; it was at {place}" if (place := _place(stacks[ranks[0]])) else ""
+        return ranks[0], f"Rank {some([str(rank) for rank in ranks])} {what}{where}"
+
+    # One that neither paused nor was inside a collective was not waiting for anyone.
+    fell = [r for r in job if ends[r] and steps[r] is None and not inside.get(r)]
+    paused = any(step is not None for step in steps.values())
+    measures: list[tuple[Mapping[int, int | None], str]] = [
+        # Only the first group is sure to be the same one on all ranks.
+        ({rank: found["0"][0] for rank, found in groups.items() if "0" in found}, "collective"),
+        ({rank: any(a > b for a, b in found.values()) for rank, found in groups.items()}, ""),
+        (inside, ""),
+        (steps, "step"),
+    ]
+    # Ranks that were all told to stop in mid-step differ by chance.
+    for measure, noun in measures if paused or any(ends.values()) else ():
         known = {rank: value for rank, value in measure.items() if value is not None}
         if len(set(known.values())) > 1:
             least, most = min(known.values()), max(known.values())
             behind = [rank for rank, value in known.items() if value == least]
-            why = (
-                f"at {noun} {least} while others reached {most}"
-                if noun
-                else "while others waited for it"
-            )
-            where = f"; it was at {place}" if (place := _place(stacks[behind[0]])) else ""
-            return behind[
-                0
-            ], f"Rank {some([str(rank) for rank in behind])} fell behind, {why}{where}"
+            if len(fell) == 1 and (fell[0] in behind or fell[0] not in known):
+                break
+            why = f"at {noun} {least} while others reached {most}"
+            return named(behind, f"fell behind, {why if noun else 'while others waited for it'}")
+    if fell and len(fell) < len(job):
+        return named(fell, f"died first ({ends[fell[0]].partition(': SIGKILL')[0]})")
     return None, ""
 
 
@@ -122,22 +166,31 @@ def _operations(path: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
     )
 
 
+def _is_of_the_end(folder: Path) -> bool:
+    """False for a trace that an earlier finding left: what it has in flight ended long ago."""
+    ends = (evidence.ENDING, evidence.STACKS, evidence.SIGTERM)
+    end = max(evidence.written(folder / name) for name in ends)
+    return (folder / evidence.STALLED).exists() or (
+        0 < end < evidence.written(folder / evidence.TRACE) + 5
+    )
+
+
 def describe(run: Run) -> Death | None:
     """The account of a run that ended badly or has stalled; None for any other."""
-    found = dict(run.artifacts)
-    stalled = run.status is Status.RUNNING and found.get("stacks", "").endswith(evidence.STALL)
-    if stalled:  # The stacks are of the present only if the run has not stepped since.
-        database = evidence.written(run.dir / "run.sqlite-wal") if run.dir else 0.0
-        stalled = evidence.written(Path(found["stacks"])) > database - 5
+    found = run.artifacts
+    folder = Path(found["evidence"]) if "evidence" in found else None
+    stalled = run.status is Status.RUNNING and folder and (folder / evidence.STALLED).exists()
     if run.status in (Status.RUNNING, Status.COMPLETED) and not stalled:
         return None
     when = f"after step {run.last_step:,}" if run.steps else "before the first step"
     how = f"{'Stalled' if stalled else run.status.value.capitalize()} {when}"
-    laggard = _laggard(Path(found["evidence"])) if "evidence" in found else (None, "")
+    laggard = _laggard(folder) if folder else (None, "")
     operations = _operations(Path(found["trace"])) if "trace" in found else ((), ())
+    if folder and not _is_of_the_end(folder):
+        operations = (), operations[1]
     return Death(
         f"{how}: {run.error}" if run.error else how,
-        _place(_training_stack(found)),
+        _place(_training_stack(folder)) if folder else "",
         *laggard,
         *operations,
     )

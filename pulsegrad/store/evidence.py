@@ -14,16 +14,20 @@ STACKS = "stacks.txt"
 SIGTERM = "sigterm.txt"
 """Written by faulthandler on SIGTERM. Having its own file tells the two deaths apart."""
 STALL = "stall.txt"
+STALLED = "stalled"
+"""Exists while the last stall lasts."""
 TRACEBACK = "traceback.txt"
+ENDING = "ending.txt"
+"""The status and error that an exception gives, in case the process is killed as it winds up."""
 MEMORY = "memory.txt"
 TRACE = "trace.json"
 FLIGHT = "flight.json"
-PROGRESS = "progress.json"
-"""A rank's latest step. The run itself has that of the rank that records it."""
+PAUSE = "pause.json"
+"""A rank's latest step. It exists only while that rank's steps have stopped."""
 HAS_RUN = "has-run"
 """Names the folder of the first run. It is emptied once that run is known to be stored."""
 EXIT_CODE = "exit-code"
-"""In a run's folder: one byte, written by the C library after Python has finished."""
+"""One byte. In a run's folder it comes after Python has finished, in a process's from os._exit."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Process:
     host: str = ""
     pid: int = 0
     started: float = 0.0
+    thread: int | None = None
+    """The training thread, unless that is the main one."""
     job: str | None = None
     rank: int = 0
     world_size: int = 1
@@ -94,13 +100,29 @@ def artifacts(folder: Path) -> dict[str, str]:
     return {key: str(path) for key, path in found.items()}
 
 
-def cause_of_death(folder: Path, last_alive: float) -> tuple[Status, str]:
+def exit_code(folder: Path) -> int | None:
+    """None if none was written."""
+    try:
+        return (folder / EXIT_CODE).read_bytes()[0]
+    except (OSError, IndexError):
+        return None
+
+
+def cause_of_death(folder: Path, last_alive: float) -> tuple[Status, str | None]:
     """Why a process is gone that never said so. A SIGTERM that it long outlived is no cause."""
-    for line in read_text(folder / STACKS).splitlines():
+    status, _, why = read_text(folder / ENDING).partition(" ")
+    if status in tuple(Status) and written(folder / ENDING) > last_alive - 30:
+        return Status(status), why
+    stacks, sigterm = read_text(folder / STACKS), written(folder / SIGTERM)
+    # Writing the stacks for SIGTERM can itself fault, if another thread ends just then.
+    ours = "File " not in stacks and abs(written(folder / STACKS) - sigterm) < 1
+    for line in () if ours else stacks.splitlines():
         if line.startswith("Fatal Python error: "):
             what = line.removeprefix("Fatal Python error: ")
             signals = {"Aborted": "SIGABRT", "Segmentation fault": "SIGSEGV", "Bus error": "SIGBUS"}
             return Status.ABORTED, f"{signals[what]} ({what.lower()})" if what in signals else what
-    if (when := written(folder / SIGTERM)) and when > last_alive - 120:
+    if sigterm and sigterm > last_alive - 120:
         return Status.TERMINATED, "SIGTERM"
+    if (code := exit_code(folder)) is not None:
+        return (Status.CRASHED, f"exit code {code}") if code else (Status.COMPLETED, None)
     return Status.KILLED, "gone without a word: SIGKILL, the out-of-memory killer or a lost machine"

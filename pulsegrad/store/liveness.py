@@ -89,10 +89,14 @@ def settle(run: Run) -> Run:
     home = run.dir
     assert home is not None
     folder = Path(run.artifacts.get("evidence", home))
+    # Another host may have the store under another path.
+    here = paths.processes_folder(home.parent.parent) / folder.name
+    if here != folder and not os.path.isdir(folder) and os.path.isdir(here):
+        moved = {k: v.replace(str(folder), str(here), 1) for k, v in run.artifacts.items()}
+        run, folder = replace(run, artifacts=moved), here
     if run.status is Status.COMPLETED:
-        with suppress(OSError, IndexError):
-            if code := (home / evidence.EXIT_CODE).read_bytes()[0]:
-                run = replace(run, status=Status.CRASHED, error=f"exit code {code}")
+        if code := evidence.exit_code(home):
+            run = replace(run, status=Status.CRASHED, error=f"exit code {code}")
     elif run.status is Status.RUNNING and (seen := last_seen(home, run.host)) is not None:
         status, error = evidence.cause_of_death(folder, seen)
         with suppress(OSError):
@@ -132,6 +136,8 @@ def _is_stored(root: Path, name: str) -> bool:
 def _adopt(root: Path, process: evidence.Process) -> None:
     seen = last_seen(process.folder, process.host) or process.started
     status, error = evidence.cause_of_death(process.folder, seen)
+    if status is Status.COMPLETED:
+        return
     run = Run(
         id=process.folder.name,
         name=process.name,

@@ -9,12 +9,12 @@ import torch
 
 import pulsegrad as pug
 from pulsegrad.testing import MemorySink
-from tests.helpers import eventually, loss_of, mlp, python, train
+from tests.helpers import cli_json, eventually, loss_of, mlp, python, train
 
 
 def stalls(pause, **settings):
     sink = MemorySink()
-    with pug.init(sinks=[sink], stall_seconds=1.5, **settings):
+    with pug.init(sinks=[sink], stall_seconds=1.5, **settings) as sink.session:
         train(12, each=lambda step: pause(sink) if step == 8 else time.sleep(0.05))
     return [
         (finding.severity, change) for _, finding, change in sink.changes if finding.kind == "stall"
@@ -26,9 +26,18 @@ def test_a_hang_reaches_the_sinks_with_stacks_and_resolves():
         over = threading.Event()
         threading.Thread(target=lambda: eventually(lambda: sink.findings) and over.set()).start()
         over.wait(70)
+        sink.session.flush()
+        summaries.append(cli_json("summary")["death"])
 
-    assert stalls(wait_for_a_lock) == [("warning", "opened"), ("warning", "resolved")]
+    def train_and_save():
+        return stalls(wait_for_a_lock)
+
+    summaries = []
+    assert train_and_save() == [("warning", "opened"), ("warning", "resolved")]
     assert "wait_for_a_lock" in Path(pug.load().run.artifacts["stacks"]).read_text()
+    assert summaries[0]["how"].startswith("Stalled")
+    assert "wait_for_a_lock" in summaries[0]["frame"]
+    assert not torch.nn.modules.module._global_forward_pre_hooks
 
 
 def validate(sink):
@@ -38,11 +47,18 @@ def validate(sink):
             loss_of(model)
 
 
+def validate_on_slow_data(sink):
+    model = mlp()
+    for _ in range(8):
+        loss_of(model)
+        time.sleep(0.4)
+
+
 def save_checkpoint(sink):
     time.sleep(4)
 
 
-@pytest.mark.parametrize("pause", [validate, save_checkpoint])
+@pytest.mark.parametrize("pause", [validate, validate_on_slow_data, save_checkpoint])
 def test_a_pause_is_no_stall(pause):
     assert stalls(pause) == []
 

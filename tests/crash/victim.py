@@ -22,13 +22,13 @@ _CONTEXT.set_forkserver_preload(
         "pulsegrad.session.runtime",
         "pulsegrad.detectors",
         "pulsegrad.sinks",
-        __name__,
+        "tests.crash.habits",
     ]
 )
 LIBC = ctypes.CDLL(None)
 
 
-def _abort_soon():
+def abort_soon():
     """A POSIX timer whose own thread calls abort(), with no need of the GIL."""
     event, timer = (ctypes.c_long * 8)(), ctypes.c_void_p()
     event[1] = 2 << 32  # SIGEV_THREAD
@@ -59,7 +59,7 @@ def doomed(ready, state, death, steps=10, **settings):
         if step == steps:
             session.flush()
             if death == "abort":
-                _abort_soon()
+                abort_soon()
             if death == "segv":
                 _segfault_soon()
             ready.send(True)
@@ -140,7 +140,7 @@ def with_own_profiler(ready, profile):
     with torch.profiler.profile():
         train(2)
         session.flush()
-        _abort_soon()
+        abort_soon()
         stuck_here("blocked")
 
 
