@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from pulsegrad import __version__
-from pulsegrad.cli import guide, inspect, manage, plugins, views
+from pulsegrad.cli import guide, inspect, launch, manage, plugins, views
 from pulsegrad.errors import SettingsError, StoreError
 from pulsegrad.text import hint, plain
 
@@ -44,7 +44,7 @@ def pug() -> None:
     """
 
 
-for _module in (views, inspect, manage, plugins, guide):
+for _module in (views, inspect, launch, manage, plugins, guide):
     for _command in _module.COMMANDS:
         pug.add_command(_command)
 
@@ -54,7 +54,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="backslashreplace")
-    later: list[Callable[[], None]] = []
+    later: list[Callable[[], object]] = []
     try:
         pug(obj=later, prog_name="pug")
     except SystemExit as leaving:

@@ -1,53 +1,13 @@
-"""Commands that act: run, sync and rm."""
+"""Commands that act: sync and rm."""
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Callable
 from functools import partial
 
 import click
 
 from pulsegrad.cli.common import dir_option, open_run, run_argument
 from pulsegrad.text import count, describe, plain
-
-
-def _execute(script: str) -> None:
-    import runpy
-
-    runpy.run_path(script, run_name="__main__")
-
-
-@click.command("run", context_settings={"allow_interspersed_args": False})
-@click.option("--name", help="The run's name.")
-@click.option("--sinks", help="Such as wandb,tensorboard or auto.")
-@click.option(
-    "--profile", is_flag=True, default=None, help="Keep a profiler trace in case it dies."
-)
-@dir_option
-@click.argument("script", type=click.Path(exists=True))
-@click.argument("args", nargs=-1, type=click.UNPROCESSED)
-@click.pass_obj
-def run_script(
-    later: list[Callable[[], None]],
-    name: str | None,
-    sinks: str | None,
-    profile: bool | None,
-    folder: str | None,
-    script: str,
-    args: tuple[str, ...],
-) -> None:
-    """Watch a script without editing it.
-
-    It keeps its arguments and its exit code. Under torchrun: torchrun -m pulsegrad run SCRIPT ARGS
-    """
-    from pulsegrad.session import init
-
-    sys.argv = [script, *args]
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
-    init(name=name, sinks=sinks, profile=profile or None, dir=folder)
-    later.append(partial(_execute, script))
 
 
 @click.command()
@@ -123,4 +83,4 @@ def rm(runs: tuple[str, ...], folder: str | None, yes: bool) -> None:
     click.echo(f"Deleted {count(len(entries), 'run')}.")
 
 
-COMMANDS = (run_script, sync, rm)
+COMMANDS = (sync, rm)

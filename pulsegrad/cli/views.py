@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -158,7 +159,8 @@ def findings(run: str | None, folder: str | None, as_json: bool, fail_on: str | 
 
 
 def _inert(cell: str) -> str:
-    """So that a spreadsheet does not take a name for a formula."""
+    """So that a spreadsheet does not take a name for a formula, nor a terminal for a command."""
+    cell = plain(cell) if sys.stdout.isatty() else cell
     return (
         f"'{cell}"
         if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
@@ -169,10 +171,10 @@ def _inert(cell: str) -> str:
 def _write_csv(stored: StoredRun) -> None:
     import csv
 
-    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer, inert = csv.writer(sys.stdout, lineterminator="\n"), cache(_inert)
     writer.writerow(["step", "module", "stat", "value"])
     writer.writerows(
-        [r["step"], _inert(r["module"]), _inert(r["stat"]), r["value"]] for r in stored.rows()
+        [r["step"], inert(r["module"]), inert(r["stat"]), r["value"]] for r in stored.rows()
     )
 
 

@@ -187,6 +187,18 @@ def test_run_keeps_arguments_and_the_exit_code():
     assert (run.name, run.steps, run.status) == ("fit", 4, "crashed")
 
 
+def test_run_starts_a_script_or_a_module_as_python_does():
+    Path("pack").mkdir()
+    Path("pack/fit.py").write_text(
+        "import sys\nprint(__file__, __package__, sys.argv, sys.path[0], "
+        "sys.modules['__main__'].__file__)"
+    )
+    for target in (["pack/fit.py"], ["-m", "pack.fit"]):
+        ours = execute(BIN / "pug", "run", *target, "-m", "x").stdout
+        assert ours == execute(BIN / "python", *target, "-m", "x").stdout
+    assert "no module named 'nope'" in execute(BIN / "pug", "run", "-m", "nope", code=2).stderr
+
+
 def test_run_under_torchrun():
     torchrun(
         2,
