@@ -96,12 +96,14 @@ class _Page:
 
     def evidence(self, finding: Finding) -> str:
         """The chart that shows a finding: its module's, or a part's of it, or the run's."""
-        stat, stored = finding.stat or "loss", self.stored
+        stat, stored, end = finding.stat or "loss", self.stored, self.stored.run.last_step
         if finding.module and stat in stored.module_stats():
             inside = [m.name for m in stored.run.model.modules if m.adapter == finding.module]
             for name in (finding.module, *inside[::-1]):
                 if len(series := stored.series(stat, name)):
-                    return self.chart(_line(f"{stat} of {name}", series, [finding]))
+                    title, last = f"{stat} of {name}", int(series.steps[-1])
+                    title += f", none after step {last:,}" if last <= finding.step < end else ""
+                    return self.chart(_line(title, series, [finding]) | {"end": end})
         if not len(series := stored.series(stat)) and stat in {*MODULE_PULSE, *MODULE_SAMPLE}:
             return self.heat_map(stat, stat)
         return self.chart(_line(stat, series, [finding]))

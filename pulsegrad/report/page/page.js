@@ -34,10 +34,11 @@
       const i = u.cursor.idx;
       readout.textContent = i == null ? "" : `step ${spec.x[i]}: ${show(spec.y[i] ?? "NaN or infinite")}`;
     };
+    const whole = (u, low, high) => [low, high >= spec.x.at(-1) ? Math.max(high, spec.end ?? 0, low + 1) : high];
     const flat = spec.y.every((y) => !y);
     const options = {
       height: 200,
-      scales: { x: { time: false }, y: flat ? { range: [-0.1, 1] } : { distr: spec.log ? 3 : 1 } },
+      scales: { x: { time: false, range: whole }, y: flat ? { range: [-0.1, 1] } : { distr: spec.log ? 3 : 1 } },
       axes: [stepAxis, { size: 62, values: (u, ticks) => ticks.map((t) => (t == null ? "" : show(t))) }],
       series: [{}, { stroke: "#286eaf", width: 1.5 }],
       hooks: { draw: [draw], setCursor: [point] },
