@@ -53,8 +53,9 @@ _without_modes: Any = _find(
     "torch.utils._python_dispatch", "_disable_current_modes", "activations are not observed", None
 )
 CAN_HIDE = _without_modes is not None
-CLIP_FUNCTION = "_clip_grads_with_norm_"
-_find("torch.nn.utils.clip_grad", CLIP_FUNCTION, "gradients may be read after clipping", None)
+HOOK_CHECK = "_has_any_global_hook"
+"""A compiled wrapper calls it first of all, and warns if there is such a hook."""
+_find("torch.nn.modules.module", HOOK_CHECK, "compiling in mid-run may warn of our hooks", None)
 GROUP_SETTER = "_update_default_pg"
 if torch.distributed.is_available():
     _find(
@@ -139,11 +140,6 @@ def saved_setting(node: Any, name: str) -> Any:
     return getattr(node, f"_saved_{name}", None)
 
 
-def is_compiled_module(module: torch.nn.Module) -> bool:
-    """Whether this is the wrapper that ``torch.compile`` returns."""
-    return "_orig_mod" in module._modules
-
-
 def children(module: torch.nn.Module) -> list[torch.nn.Module]:
     """Direct children, read without running the module's code. It may be half built."""
     return [child for child in _table(module, "_modules").values() if child is not None]
@@ -187,18 +183,21 @@ def forget_forward_hook(handle: Any) -> None:
     getattr(torch.nn.modules.module, "_global_forward_hooks_with_kwargs", {}).pop(handle.id, None)
 
 
-def value_clipping_cell() -> Any:
-    """The closure cell through which even an earlier import of ``clip_grad_value_`` calls it."""
-    function: Any = torch.nn.utils.clip_grad.clip_grad_value_
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    return cells.get("func")
+def _inner_function(name: str) -> Any:
+    """The closure cell through which even an earlier import of a clipping function calls it."""
+    function = getattr(torch.nn.utils, name, None)
+    names = function.__code__.co_freevars if function else ()
+    if function and "func" in names:
+        return function.__closure__[names.index("func")]
+    missing[f"the closure of {name}"] = "gradients may be read after clipping"
+    return None
+
+
+NORM_CLIPPING = _inner_function("clip_grads_with_norm_")
+VALUE_CLIPPING = _inner_function("clip_grad_value_")
 
 
 def default_store() -> Any:
     """The key-value store of the default process group, or None."""
     getter = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
     return getter() if getter else None
-
-
-if value_clipping_cell() is None:
-    missing["clip_grad_value_'s closure"] = "gradients may be read after clipping by value"

@@ -42,6 +42,11 @@ def steps_done(trainer: Any) -> int:
     return int(trainer.state.global_step)
 
 
+def from_scratch(trainer: object | None) -> bool:
+    """Whether Lightning began with no checkpoint. Its count takes in batches without a step."""
+    return getattr(trainer, "ckpt_path", "") is None
+
+
 def lightning_mlflow_run(trainer: object) -> tuple[str, str | None] | None:
     """Run id and URI of a Lightning ``MLFlowLogger``. Its public properties would create a run."""
     for logger in getattr(trainer, "loggers", ()):

@@ -9,21 +9,31 @@ from collections.abc import Sequence, Set
 from typing import Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pulsegrad._private.pytorch import graph_task, own_parameters, stepping_optimizer
 from pulsegrad.capture.discovery import Survey, parameters_of
 from pulsegrad.capture.elements import pick
 from pulsegrad.capture.hooks import ForwardHooks
-from pulsegrad.capture.norms import Plans
+from pulsegrad.capture.members import Member
+from pulsegrad.capture.norms import Plans, local
 from pulsegrad.capture.outlet import Outlet
 from pulsegrad.capture.passes import Passes
 from pulsegrad.capture.track import Track
+from pulsegrad.capture.weights import Landmark
 from pulsegrad.globs import matches
 from pulsegrad.records import Note
 
 _WATCH = "Add this line after building both: pug.watch(model, optimizer)"
+_SEARCH_SECONDS, _SEARCH_SHARE = 60.0, 0.1
+"""Looking for new models may take this long, and this share of the time on top."""
+_TOO_MANY = Note(
+    "coverage",
+    "models",
+    "models are made faster than they can be looked for, so some get no run. "
+    "Name those that matter with pug.watch(model, optimizer)",
+)
 
 
 class Host(Protocol):
@@ -54,16 +64,28 @@ def _subtree(track: Track, ids: Set[int]) -> str:
     return ".".join(os.path.commonprefix(paths)) if paths else ""  # noqa: RUF071 (lists)
 
 
-def _reinitialised(track: Track) -> bool:
-    """Whether the weights bear no likeness to those that the run last saw."""
-    if track.sampler.landmark is None or track.sampler.landmark[0] not in track.layout.order:
-        return False
-    name, then = track.sampler.landmark
-    module = track.layout.module(name)
+def _elements_now(track: Track, landmark: Landmark) -> Tensor | None:
+    module = track.layout.module(landmark.module) if landmark.module in track.layout.order else None
     largest = max(own_parameters(module), key=torch.numel, default=None) if module else None
-    if largest is None or (now := pick(largest.detach())).shape != then.shape or len(now) < 32:
+    if largest is None or not local(largest).numel():
+        return None
+    now = pick(largest.detach())
+    return now.float().cpu() if now.shape == landmark.after.shape else None
+
+
+def _reinitialised(track: Track) -> bool:
+    """Whether the weights are back at the run's start, or bear no likeness to those last seen."""
+    if not track.sampler.landmarks:
         return False
-    return float(torch.cosine_similarity(now.float().cpu(), then.float().cpu(), dim=0)) < 0.3
+    first, last = track.sampler.landmarks[0], track.sampler.landmarks[-1]
+    if (now := _elements_now(track, last)) is None:
+        return False
+    start, then = first.before.float().cpu(), last.after.float().cpu()
+    if torch.equal(now, then):
+        return False
+    return torch.equal(now, start) or (
+        len(now) >= 32 and float(torch.cosine_similarity(now, then, dim=0)) < 0.3
+    )
 
 
 class Adoption:
@@ -77,10 +99,10 @@ class Adoption:
         self._routes: dict[int, tuple[weakref.ref[Optimizer], tuple[Track, ...]]] = {}
         self._next_survey = 0.0
         self._fruitless = 0
+        self._began, self._searched = time.monotonic(), 0.0
 
     def add(self, roots: Sequence[nn.Module], outlet: Outlet) -> Track:
         """Start a track."""
-        self._plans.clear()
         track = Track(roots, outlet, self._plans, self._hooks)
         self.tracks += (track,)
         self._routes = {key: route for key, route in self._routes.items() if route[1]}
@@ -103,6 +125,22 @@ class Adoption:
         self.tracks = tuple(other for other in self.tracks if other is not track)
         self._routes = {key: route for key, route in self._routes.items() if track not in route[1]}
 
+    def undecided(self, optimizer: Optimizer) -> bool:
+        """Whether it may take its loss to tell if this optimizer belongs with a known run."""
+        known = self._routes.get(id(optimizer))
+        return self.automatic and bool(self.tracks) and not (known and known[0]() is optimizer)
+
+    def first_reach(self, track: Track, member: Member) -> Set[int]:
+        """The parameters by which a run's first loss is known.
+
+        A part with an optimizer and a loss of its own is left out: it is about to get its own run.
+        """
+        ids = {*track.reach, *member.ids}
+        for other in track.members.values() if self.automatic else ():
+            if other is not member and self._passes.confined(other.ids, track.reach):
+                ids -= other.ids
+        return ids
+
     def route(self, optimizer: Optimizer) -> tuple[Track, ...]:
         """The tracks that an optimizer's steps go to."""
         known = self._routes.get(id(optimizer))
@@ -122,8 +160,10 @@ class Adoption:
         for track in alive if not named else ():
             track.refresh()
         holders = named or [track for track in alive if not ids.isdisjoint(track.layout.owners)]
+        if self.automatic:  # Models may share a part.
+            holders.sort(key=lambda track: -len(ids & track.layout.ids))
         holders = holders or [track for track in alive if not ids.isdisjoint(track.layout.ids)][:1]
-        if self.automatic and holders:
+        if self.automatic and holders and (named or not self._is_new_model(optimizer, holders)):
             holders = self._reconsider(holders[0], optimizer, ids)
         elif self.automatic:
             holders = self._discover(optimizer)
@@ -131,6 +171,27 @@ class Adoption:
             track.shares_optimizer = len(holders) > 1
             self._meet(track, optimizer, ids)
         return tuple(holders)
+
+    def _is_new_model(self, optimizer: Optimizer, holders: Sequence[Track]) -> bool:
+        """Whether it trains a model that only shares a part, such as a backbone, with known ones."""
+        fresh = any(
+            isinstance(p, nn.Parameter) and all(id(p) not in t.layout.ids for t in self.tracks)
+            for p in parameters_of(optimizer)
+        )
+        if not fresh or (survey := self._search()) is None:
+            return False
+        known = {id(root) for track in holders for root in track.roots}
+        return known.isdisjoint(map(id, survey.model_of(optimizer).roots))
+
+    def _search(self) -> Survey | None:
+        """For a model. Federated learning and meta-learning make thousands, each for a few steps."""
+        began = time.monotonic()
+        if self._searched > _SEARCH_SECONDS + _SEARCH_SHARE * (began - self._began):
+            self._host.note(_TOO_MANY)
+            return None
+        survey = Survey()
+        self._searched += time.monotonic() - began
+        return survey
 
     def _survey(self) -> Survey | None:
         """A loop may make an optimizer for every batch, so looking is held to a share of the time."""
@@ -144,7 +205,7 @@ class Adoption:
         if not any(isinstance(p, nn.Parameter) for p in parameters_of(optimizer)):
             survey = None if self.tracks else self._survey()
         else:
-            survey = self._survey() if self._fruitless > 3 else Survey()
+            survey = self._survey() if self._fruitless > 3 else self._search()
         if survey is None:
             return []
         found, kind = survey.model_of(optimizer), type(optimizer).__name__
@@ -161,7 +222,6 @@ class Adoption:
 
     def _enrol(self, track: Track, optimizer: Optimizer, survey: Survey) -> None:
         """Learn of the model's other optimizers, so that they are not missed in the first step."""
-        track.compiled = survey.has_compiled_module
         track.members.pop(id(optimizer), None)
         taken = set(track.add(optimizer, survey.scheduler(optimizer)).ids)
         for other in survey.optimizers:
@@ -184,7 +244,8 @@ class Adoption:
                 self._host.ended(track)
                 return self._discover(optimizer)
             return [track]
-        own = self._passes.pending(ids, track.after) if graph_task() == -1 else []
+        since = track.after if track.count > 1 else 0
+        own = self._passes.pending(ids, since) if graph_task() == -1 else []
         theirs = {key for member in others for key in member.ids}
         if not own or not others:
             return [track]

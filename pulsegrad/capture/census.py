@@ -52,7 +52,9 @@ class Census:
 def defer(tray: Tray, track: Track, before: bool = False) -> None:
     """Take a census of the trainable weights."""
     layout, sharding = track.layout, track.sharding
-    parameters = [p for p in track.parameters() if p.requires_grad]
+    parameters = [
+        p for p in track.parameters(track.latest and track.latest.stepped) if p.requires_grad
+    ]
     if sharding.unsupported or not parameters:
         return
     counted = [p if sharding.split and id(p) in sharding.shared else None for p in parameters]

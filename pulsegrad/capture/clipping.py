@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ class Clip:
     read_late: bool = False
     """True if ``parts`` were read after the clipping, as in compiled code."""
     used: set[int] = field(default_factory=set)
-    """Ids of the optimizers that have stepped with it."""
+    """For each optimizer that has stepped with it, the id of its ``Member`` in each run."""
     witness: tuple[weakref.ref[Tensor], weakref.ref[Tensor], int] | None = None
 
 
@@ -47,6 +48,12 @@ class Clips:
     ) -> Clip | None:
         """Read the gradients, unless an earlier clipping of this step already has."""
         plan = self._plans.get(parameters)
+        # An infinite limit only measures. Its reading is kept if it shows where a NaN was.
+        self.waiting = [
+            clip
+            for clip in self.waiting
+            if clip.max_norm != math.inf or not clip.ids <= plan.ids or _spoiled(clip)
+        ]
         if any(plan.ids <= clip.ids and not clip.used for clip in self.waiting):
             return None
         parts = plan.read([parameter.grad for parameter in parameters])
@@ -65,6 +72,10 @@ class Clips:
     def drop_stale(self) -> None:
         """After a backward pass: forget readings of gradients that have changed since."""
         self.waiting = [clip for clip in self.waiting if not clip.used and _holds(clip)]
+
+
+def _spoiled(clip: Clip) -> bool:
+    return isinstance(clip.total, float) and not math.isfinite(clip.total)
 
 
 def _holds(clip: Clip) -> bool:

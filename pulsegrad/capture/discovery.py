@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from pulsegrad._private.pytorch import children, is_compiled_module, own_parameters
+from pulsegrad._private.heap import instances
+from pulsegrad._private.pytorch import children, own_parameters
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -33,11 +32,7 @@ class Survey:
     """The modules, optimizers and schedulers that are alive. One pass over the heap finds them."""
 
     def __init__(self) -> None:
-        everything = gc.get_objects()
-        # By type alone: isinstance would wake lazy proxies through their __class__.
-        bases = (nn.Module, Optimizer, LRScheduler)
-        wanted = {cls for cls in set(map(type, everything)) if issubclass(cls, bases)}
-        found: list[Any] = [item for item in everything if type(item) in wanted]
+        found = instances(nn.Module, Optimizer, LRScheduler)
         self.modules = [item for item in found if issubclass(type(item), nn.Module)]
         others = [item for item in found if not issubclass(type(item), nn.Module)]
         self.optimizers: list[Optimizer] = [x for x in others if "param_groups" in vars(x)]
@@ -46,11 +41,6 @@ class Survey:
         for module in self.modules:
             for child in children(module):
                 self._parents.setdefault(id(child), []).append(module)
-
-    @property
-    def has_compiled_module(self) -> bool:
-        """Whether a wrapper exists that would warn about a global forward hook."""
-        return any("_modules" in vars(m) and is_compiled_module(m) for m in self.modules)
 
     def scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
         """The optimizer's outermost scheduler, which is the one that has counted furthest."""

@@ -20,16 +20,16 @@ import numpy as np
 Message = dict[str, Any]
 _POLL_SECONDS = 0.1
 _KEPT = 120
-"""A rank deletes its messages once they are this far behind, in case rank 0 is not reading."""
+"""A rank sends nothing more while this many of its messages lie unread."""
 
 
 class Exchange:
-    """One run's channel. Every rank makes one, with the same ``ordinal``."""
+    """One run's channel. Every rank makes one, with the same ``channel``."""
 
     def __init__(
         self,
         store: Any,
-        ordinal: int,
+        channel: str,
         rank: int,
         ranks: int,
         stops: bool,
@@ -43,7 +43,7 @@ class Exchange:
         self.listening = False
         """Set on rank 0 while it waits for messages."""
         self._rank, self._ranks, self._stops, self._fail = rank, ranks, stops, fail
-        self._prefix = f"pulsegrad/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{ordinal}"
+        self._prefix = f"pulsegrad/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{channel}"
         self._outbox: deque[Message] = deque(maxlen=_KEPT)
         self._sent = 0
         self._next = [0] * ranks
@@ -89,11 +89,11 @@ class Exchange:
 
     def _send(self, client: Any) -> None:
         while self._outbox:
-            np.savez(buffer := io.BytesIO(), **self._outbox.popleft())
-            client.set(f"{self._prefix}/{self._rank}/{self._sent}", buffer.getvalue())
-            if self._sent >= _KEPT:
-                client.delete_key(f"{self._prefix}/{self._rank}/{self._sent - _KEPT}")
-            self._sent += 1
+            message, mine = self._outbox.popleft(), f"{self._prefix}/{self._rank}"
+            if self._sent < _KEPT or not client.check([f"{mine}/{self._sent - _KEPT}"]):
+                np.savez(buffer := io.BytesIO(), **message)
+                client.set(f"{mine}/{self._sent}", buffer.getvalue())
+                self._sent += 1
 
     def _poll(self, client: Any) -> None:
         if self.group is None and client.check([f"{self._prefix}/group"]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,15 @@ def roots_of(tensors: Sequence[Any]) -> list[Node]:
     """Where backward starts, for tensors and gradient edges."""
     nodes = [t.grad_fn if isinstance(t, Tensor) else getattr(t, "node", None) for t in tensors]
     return [node for node in nodes if node is not None]
+
+
+def listed_inputs(inputs: Any) -> Sequence[Any] | None:
+    """The ``inputs`` of a call of backward. None if there are none, or reading would use them up."""
+    if inputs is None or isinstance(inputs, list | tuple):
+        return inputs
+    if isinstance(inputs, Mapping):
+        return list(inputs.values())
+    return [inputs] if isinstance(inputs, Tensor) else None
 
 
 def walk(roots: Sequence[Node]) -> Iterator[Node]:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.nn.modules import module as modules
 
-from pulsegrad._private.pytorch import forget_forward_hook
+from pulsegrad._private.pytorch import HOOK_CHECK, forget_forward_hook
+from pulsegrad.swap import swap
 
 if TYPE_CHECKING:
     from pulsegrad.capture.track import Track
 
 _is_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]
+_MOST_CALLS = 200_000
+"""A run waits for its next step through this many calls of modules. It may have ended."""
 
 
 class ForwardHooks:
@@ -22,25 +27,42 @@ class ForwardHooks:
 
     def __init__(self, listening: Callable[[], bool]) -> None:
         self._listening = listening
-        self._tracks: tuple[Track, ...] = ()
-        self._handles: tuple[Any, ...] = ()
+        self._tracks: dict[Track, int] = {}
+        """For each, the call at which it stops waiting. It is replaced, never changed."""
+        self._calls = 0
+        self._undo: ExitStack | None = None
 
     def add(self, track: Track) -> None:
         """Start to serve a run."""
-        if track not in self._tracks:
-            self._tracks += (track,)
-        self._handles = self._handles or (
-            modules.register_module_forward_pre_hook(self._before),
-            modules.register_module_forward_hook(self._after, with_kwargs=True, always_call=True),
-        )
+        self._tracks = {**self._tracks, track: self._calls + _MOST_CALLS}
+        if self._undo is None:
+            self._undo = undo = ExitStack()
+            undo.callback(
+                forget_forward_hook, modules.register_module_forward_pre_hook(self._before)
+            )
+            after = modules.register_module_forward_hook(
+                self._after, with_kwargs=True, always_call=True
+            )
+            undo.callback(forget_forward_hook, after)
+            if check := getattr(modules, HOOK_CHECK, None):
+                swap(undo, modules, HOOK_CHECK, partial(self._give_way, check))
 
     def remove(self, track: Track | None = None) -> None:
         """Stop serving one run, or all."""
-        self._tracks = tuple(other for other in self._tracks if track not in (None, other))
-        if not self._tracks:
-            handles, self._handles = self._handles, ()
-            for handle in handles:
-                forget_forward_hook(handle)
+        self._tracks = {t: end for t, end in self._tracks.items() if track not in (None, t)}
+        if not self._tracks and (undo := self._undo):
+            self._undo = None
+            undo.close()
+
+    def _give_way(self, check: Callable[[], object]) -> object:
+        """A compiled module is about to run, and must neither trace our hooks nor warn of them."""
+        if not torch.compiler.is_compiling():
+            for track in self._tracks:
+                track.compiled = True
+                if sample := track.sample:
+                    sample.forward = sample.operations = None
+            self.remove()
+        return check()
 
     def _before(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling():
@@ -58,7 +80,10 @@ class ForwardHooks:
     def _after(self, module: nn.Module, args: Any, *rest: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        for track in self._tracks:
+        self._calls += 1
+        for track, end in self._tracks.items():
+            if self._calls > end:
+                self.remove(track)
             sample = track.sample
             if sample and (name := sample.layout.names.get(id(module))) and self._sees(track):
                 # When forward raises, torch passes no keyword arguments.

@@ -14,7 +14,10 @@ from torch import nn
 from pulsegrad._private.pytorch import children, own_parameters
 from pulsegrad.records import ROOT, ModelInfo, ModuleInfo
 
-_WRAPPER_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_WRAPPER_ATTRIBUTES = {
+    *("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"),
+    "_forward_module",  # Lightning Fabric
+}
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _FACTOR = re.compile(r"(?:^|\.)lora_?(?:embedding_)?(?:a|b|up|down)(?:\.|$)", re.IGNORECASE)
 _ADAPTER = re.compile(r"lora|lowrank|adapter", re.IGNORECASE)
@@ -101,6 +104,8 @@ class Layout:
         """The name of each parameter's first owner, by ``id(parameter)``."""
         self.ids: set[int] = set()
         """The ids of all the model's parameters, those left out included."""
+        self.scripted = False
+        """Whether TorchScript runs some of the trainable modules, where hooks see nothing."""
         self._modules: dict[str, weakref.ref[nn.Module]] = {}
         infos = []
         adapters: set[str] = set()
@@ -117,6 +122,7 @@ class Layout:
             self._modules[name] = weakref.ref(module)
             ready = [p for p in fresh if not nn.parameter.is_lazy(p)]
             trainable = [p for p in ready if p.requires_grad]
+            self.scripted |= bool(trainable) and isinstance(module, torch.jit.ScriptModule)
             dtype = str((trainable or ready)[0].dtype).removeprefix("torch.") if ready else ""
             infos.append(
                 ModuleInfo(

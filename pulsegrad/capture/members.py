@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pulsegrad._private import trainers
 from pulsegrad.capture.discovery import parameters_of
 from pulsegrad.capture.norms import local, on_host, scalar
-from pulsegrad.capture.numbering import state_step
+from pulsegrad.capture.numbering import state_step, states
 from pulsegrad.capture.tray import Numbers, Tray
 from pulsegrad.window import Floats
 
@@ -36,21 +37,23 @@ class Member:
     def before_first_update(self, optimizer: Optimizer) -> None:
         """Note the state that it starts from."""
         steps = state_step(optimizer)
-        self._steps_before = float(any(optimizer.state.values())) if steps is None else steps
-        moments = [s["exp_avg_sq"] for s in optimizer.state.values() if "exp_avg_sq" in s]
+        self._steps_before = float(any(states(optimizer))) if steps is None else steps
+        moments = [m for s in states(optimizer) if isinstance(m := s.get("exp_avg_sq"), Tensor)]
         if moments and all(on_host(m) and not local(m).any() for m in moments):
             self._steps_before = 0.0  # The count was restored, and the moments were not.
 
-    def after_first_update(self, optimizer: Optimizer, tray: Tray) -> None:
+    def after_first_update(self, optimizer: Optimizer, tray: Tray, trainer: object | None) -> None:
         """Record the ``optimizer_started`` event."""
         self.started = True
-        self.stateful = any(v is not None for s in optimizer.state.values() for v in s.values())
+        self.stateful = any(v is not None for s in states(optimizer) for v in s.values())
         group = optimizer.param_groups[0]
         data: dict[str, str | float] = {
             "type": self.type,
             "stateful": self.stateful,
             "replaces": self.replaces,
         }
+        if trainers.from_scratch(trainer):
+            data["from_scratch"] = True
         betas = group.get("betas")
         beta2 = betas[-1] if isinstance(betas, tuple | list) else None
         scheduled = getattr(self.scheduler(), "last_epoch", None)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
@@ -13,9 +14,18 @@ from pulsegrad._private import trainers
 from pulsegrad.capture.norms import local, on_host
 
 
+def states(optimizer: Optimizer) -> Iterator[Mapping[Any, Any]]:
+    """Each parameter's state. Some optimizers keep other things beside them."""
+    return (state for state in list(optimizer.state.values()) if isinstance(state, Mapping))
+
+
+def _is_count(step: object) -> bool:
+    return step.numel() == 1 if isinstance(step, Tensor) else isinstance(step, int | float)
+
+
 def state_step(optimizer: Optimizer) -> Tensor | float | None:
     """The optimizer's own count of updates, if it keeps one. Idle parameters lag, so look at several."""
-    steps = [state["step"] for state in list(optimizer.state.values())[:64] if "step" in state]
+    steps = [s["step"] for s in islice(states(optimizer), 64) if _is_count(s.get("step"))]
     plain = [local(step) if isinstance(step, Tensor) else step for step in steps]
     if plain and isinstance(plain[0], Tensor) and not on_host(plain[0]):
         return plain[0].clone()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
@@ -20,7 +20,7 @@ from pulsegrad.capture.adoption import Adoption, Host
 from pulsegrad.capture.clipping import Clip, Clips
 from pulsegrad.capture.hooks import ForwardHooks
 from pulsegrad.capture.norms import Plans
-from pulsegrad.capture.passes import Pass, Passes, loss_value
+from pulsegrad.capture.passes import Pass, Passes, is_relay, loss_value
 from pulsegrad.capture.scaling import Scaling
 from pulsegrad.capture.stride import Stride
 from pulsegrad.capture.track import Track
@@ -28,23 +28,25 @@ from pulsegrad.records import Note
 
 T = TypeVar("T")
 _DORMANT = 50
-"""After this many passes without a step, graphs are no longer searched for a model."""
+"""After this many steps of other optimizers, graphs are no longer searched for a model."""
 _THOROUGH = 16
+"""For this many steps of a run, graphs are walked whole: they may reach a model not yet known."""
 
 
 class _Step:
     """The outermost ``Optimizer.step`` on a thread."""
 
-    __slots__ = ("nested", "optimizer", "read", "tracks")
+    __slots__ = ("nested", "optimizer", "read", "routed", "tracks")
 
-    def __init__(self, optimizer: Optimizer, tracks: tuple[Track, ...]) -> None:
+    def __init__(self, optimizer: Optimizer, tracks: tuple[Track, ...] = ()) -> None:
         self.optimizer, self.tracks = optimizer, tracks
-        self.nested = self.read = False
+        self.nested = self.read = self.routed = False
 
 
 class _Thread(threading.local):
     step: _Step | None = None
-    in_backward = False
+    backward: tuple[Pass | None, Sequence[Track]] | None = None
+    """The pass that is running, and the sampled runs that it concerns."""
     paused = 0
 
 
@@ -60,14 +62,13 @@ class Observer:
         self._host = host
         self._thread = _Thread()
         self._plans = Plans()
-        self._passes, self._clips, self._scaling = Passes(), Clips(self._plans), Scaling()
+        self.passes, self._clips, self.scaling = Passes(), Clips(self._plans), Scaling()
         self._hooks = ForwardHooks(lambda: self.on and not self._thread.paused)
-        self.adoption = Adoption(host, self._plans, self._hooks, self._passes)
+        self.adoption = Adoption(host, self._plans, self._hooks, self.passes)
         self._steps = 0
         self._searches = 0
         self._stride: Stride | None = None
         self._ceiling = -math.inf
-        self._concerned: Sequence[Track] = ()
         self._undo = patches.install(self)
         for name, loss in pytorch.missing.items():
             host.note(Note("coverage", name, f"this torch lacks {name}, so {loss}"))
@@ -77,6 +78,11 @@ class Observer:
         self.on, self._stride = False, None
         self._hooks.remove()
         self._undo.close()
+
+    @property
+    def stepped(self) -> bool:
+        """Whether any optimizer has stepped."""
+        return self._steps > 0
 
     @property
     def in_step(self) -> bool:
@@ -101,7 +107,7 @@ class Observer:
                 pytorch.set_grad_enabled(False)
                 if stride := self._stride:
                     self._stride, self._ceiling = None, stride.ceiling
-                    stride.hand_over(self._passes)
+                    stride.hand_over(self.passes)
                 return work(*arguments)
         except Exception as error:
             self.on = False
@@ -139,50 +145,42 @@ class Observer:
 
     def enter_backward(self, tensors: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """True if ``leave_backward`` must follow. Reentrant checkpoints' inner passes do not count."""
-        if self._thread.in_backward or pytorch.graph_task() != -1:
+        if self._thread.backward or pytorch.graph_task() != -1:
             return False
-        quick = self._stride and self._quickly(self._stride.take_loss, tensors, args, kwargs)
-        if entered := bool(quick or self._guarded(self._begin_pass, tensors, args, kwargs)):
-            self._thread.in_backward = True
-        return entered
+        if self._stride and self._quickly(self._stride.take_loss, tensors, args, kwargs):
+            self._thread.backward = None, ()
+            return True
+        begun = self._thread.backward = self._guarded(self._begin_pass, tensors, args, kwargs)
+        return begun is not None
 
-    def _begin_pass(self, tensors: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _begin_pass(
+        self, tensors: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Pass, list[Track]] | None:
         if isinstance(tensors, Tensor):
             tensors = (tensors,)
         elif not isinstance(tensors, list | tuple):
-            return False
+            return None
         if any(isinstance(t, Tensor) and not pytorch.is_real(t) for t in tensors):
-            return False
-        only = args[4] if len(args) > 4 else kwargs.get("inputs")
-        if only is not None:
-            only = list(only.values()) if isinstance(only, Mapping) else only
-            only = (
-                [only]
-                if isinstance(only, Tensor)
-                else only
-                if isinstance(only, list | tuple)
-                else None
-            )
-        loss = loss_value(tensors, args[0] if args else kwargs.get("grad_tensors"))
-        roots, passes, tracks = graph.roots_of(tensors), self._passes, self.adoption.tracks
-        awake = [t for t in tracks if passes.count - t.after < _DORMANT or len(tracks) == 1]
-        models: list[Set[int]] | None = [track.reach for track in awake]
-        if not awake or any(track.count < _THOROUGH and len(track.members) != 1 for track in awake):
-            models = None
-        item = passes.begin(loss, roots, only, models if tracks or self.adoption.automatic else [])
+            return None
+        only = graph.listed_inputs(args[4] if len(args) > 4 else kwargs.get("inputs"))
+        weights = args[0] if args else kwargs.get("grad_tensors")
+        relay = weights is not None and is_relay(tensors)
+        loss = None if relay else loss_value(tensors, weights)
+        roots, tracks = graph.roots_of(tensors), self.adoption.tracks
+        awake = [t for t in tracks if self._steps - t.seen < _DORMANT or len(tracks) == 1]
+        thorough = not awake or any(track.count < _THOROUGH for track in awake)
+        item = self.passes.begin(loss, roots, only, [track.reach for track in awake], thorough)
+        item.relay = relay
         if len(roots) == 1 and (supervised := objective.supervised_loss(roots[0])) is not None:
             item.terms = objective.terms(supervised)
         if type(loss) is float:
             self._search(item, roots, math.isfinite(loss), awake)
-        self._concerned = [
-            track
-            for track in tracks
-            if track.sample and (not item.reach or not item.reach.isdisjoint(track.reach))
-        ]
+        reached = [track for track in tracks if not item.reach.isdisjoint(track.reach)]
+        concerned = [track for track in reached or awake if track.sample]
         for track in tracks:
-            first = partial(self._is_first, track, item) if track in self._concerned else None
+            first = partial(self._is_first, track, item) if track in concerned else None
             track.before_backward(roots, first)
-        return True
+        return item, concerned
 
     def _search(
         self, item: Pass, roots: list[graph.Node], finite: bool, awake: list[Track]
@@ -199,23 +197,25 @@ class Observer:
             item.origin = origin.find(roots)
 
     def _is_first(self, track: Track, item: Pass) -> bool:
-        if not item.reach:  # FSDP hides the parameters from the graph.
+        if item.reach.isdisjoint(track.reach):  # FSDP hides the parameters from the graph.
             return track.sample is not None and not track.sample.passes
-        return len(self._passes.pending(track.reach, track.after)) == 1
+        return len(self.passes.pending(track.reach, track.after)) == 1
 
     def leave_backward(self) -> None:
         """The pass has run, or raised."""
-        self._thread.in_backward = False
-        for track in () if self._stride else self._guarded(self._end_pass) or ():
-            track.report_step()
+        (item, concerned), self._thread.backward = self._thread.backward or (None, ()), None
+        if item or not self._stride:
+            for track in self._guarded(self._end_pass, item, concerned) or ():
+                track.report_step()
 
-    def _end_pass(self) -> list[Track]:
-        self._passes.end()
+    def _end_pass(self, item: Pass | None, concerned: Sequence[Track]) -> list[Track]:
+        if item:
+            self.passes.end(item)
         if self._clips.waiting:
             self._clips.drop_stale()
-        stepped = [track for track in self.adoption.tracks if track.after == self._passes.count]
-        for track in (*stepped, *self._concerned):
-            track.after_backward(self._scaling.in_gradients if track in self._concerned else None)
+        stepped = [track for track in self.adoption.tracks if track.after == self.passes.count]
+        for track in (*stepped, *concerned):
+            track.after_backward(self.scaling.in_gradients if track in concerned else None)
         return stepped
 
     # Clipping and scaling
@@ -231,44 +231,37 @@ class Observer:
         if any(track.count and not track.reads for track in self.adoption.tracks):
             return None
         limit = None if max_norm is None else float(max_norm)
-        clip = self._clips.before(parameters, limit, total, frozenset(self._scaling.unscaled))
+        clip = self._clips.before(parameters, limit, total, frozenset(self.scaling.unscaled))
         for track in self.adoption.tracks:
             if clip and track.sample and not clip.ids.isdisjoint(track.reach):
-                track.sampler.gradients_complete(track.sample, self._scaling.in_gradients())
+                track.sampler.gradients_complete(track.sample, self.scaling.in_gradients())
         return clip
 
     def _after_clip(self, clip: Clip | None, parameters: list[Tensor]) -> None:
         if clip:
             self._clips.after(clip, parameters)
-        self._passes.accept_changes()
+        self.passes.accept_changes()
 
     def unscaled(self, scaler: Any, optimizer: Any) -> None:
         """After ``GradScaler.unscale_``."""
-        self._guarded(self._scaling.note_unscaled, scaler, optimizer)
+        self._guarded(self.scaling.note_unscaled, scaler, optimizer)
+        self._guarded(self.passes.accept_changes)
 
     def enter_scaler(self, scaler: Any) -> int:
         """Before ``GradScaler.step``. The answer is for ``after_scaler``."""
-        self._guarded(self._scaling.enter, scaler)
+        self._guarded(self.scaling.enter, scaler)
         return self._steps
 
     def after_scaler(self, optimizer: Any, steps: int) -> None:
         """If no optimizer has stepped meanwhile, the scaler skipped the update."""
-        if steps == self._steps and self._scaling.stepping is not None:
+        if steps == self._steps and self.scaling.stepping is not None:
             for track in self._guarded(self._skip, optimizer) or ():
                 track.report_step()
 
-    def leave_scaler(self) -> None:
-        """``GradScaler.step`` has returned or raised."""
-        self._scaling.stepping = None
-
     def _skip(self, optimizer: Any) -> tuple[Track, ...]:
-        optimizer = pytorch.stepping_optimizer(optimizer)
-        step = _Step(optimizer, self.adoption.route(optimizer))
+        self._read(step := _Step(pytorch.stepping_optimizer(optimizer)), skipped=True)
         for track in step.tracks:
-            track.before_update(optimizer)
-        self._read(step, skipped=True)
-        for track in step.tracks:
-            track.after_update(optimizer, applied=False)
+            track.after_update(step.optimizer, applied=False)
         return step.tracks
 
     # Optimizer steps
@@ -296,13 +289,13 @@ class Observer:
             for track in step.tracks:  # That step raised.
                 track.close()
         self._steps += 1
-        step = self._thread.step = _Step(optimizer, self.adoption.route(optimizer))
-        for track in step.tracks:
-            track.before_update(optimizer)
+        step = self._thread.step = _Step(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             self._read(step)
             return None
+        if not self.adoption.undecided(optimizer):
+            self._route(step)
 
         @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
         def evaluate(*more: Any, **named: Any) -> Any:
@@ -319,10 +312,17 @@ class Observer:
     def _read_after_closure(self, step: _Step) -> None:
         self._guarded(self._read, step, False, True)
 
+    def _route(self, step: _Step) -> None:
+        step.tracks, step.routed = self.adoption.route(step.optimizer), True
+        for track in step.tracks:
+            track.before_update(step.optimizer)
+
     def _read(self, step: _Step, skipped: bool = False, in_closure: bool = False) -> None:
+        if not step.routed:
+            self._route(step)
         step.read = True
-        optimizer, passes, tracks = step.optimizer, self._passes, self.adoption.tracks
-        scale = self._scaling.take(optimizer, skipped)
+        optimizer, passes, tracks = step.optimizer, self.passes, self.adoption.tracks
+        scale = self.scaling.take(optimizer, skipped)
         if (late := self.traced.clip) is not None:
             self.traced.clip = None
             if clip := self._before_clip(*late):
@@ -330,12 +330,10 @@ class Observer:
         for track in step.tracks:
             member = track.members[id(optimizer)]
             others = [other.reach for other in tracks if other is not track]
-            ids = track.reach if track.count else track.reach | member.ids
+            ids = track.reach if track.count else self.adoption.first_reach(track, member)
             claimed = passes.claim(track, ids, track.after, others)
-            if not claimed and not track.count:
-                claimed = passes.claim_latest(track)
             track.rivals |= track.count > 0 and any(other.after > track.after for other in tracks)
-            track.after = passes.count
+            track.after, track.seen = passes.count, self._steps
             track.read(optimizer, claimed, self._clips.waiting, scale, in_closure)
 
     def leave_step(self) -> None:
@@ -360,15 +358,16 @@ class Observer:
         if not step.read:  # The optimizer never called its closure.
             self._read(step)
         for track in step.tracks:
-            if track.after != self._passes.count:
-                self._passes.discard(track, track.after)
-                track.after = self._passes.count
+            if track.after != self.passes.count:
+                others = [other.reach for other in self.adoption.tracks if other is not track]
+                self.passes.discard(track, track.after, others)
+                track.after = self.passes.count
             track.after_update(step.optimizer)
             last, alone = track.latest, len(self.adoption.tracks) == 1 and not step.nested
             if (
                 alone
                 and last
-                and not self._thread.in_backward
+                and not self._thread.backward
                 and Stride.fits(track, step.optimizer, last)
             ):
                 self._stride = Stride(track, step.optimizer, last, self._ceiling)

@@ -91,10 +91,18 @@ def _scaler_step(observer: Observer, original: Function) -> Function:
             result = original(self, optimizer, *args, **kwargs)
             observer.after_scaler(optimizer, steps)
         finally:
-            observer.leave_scaler()
+            observer.scaling.stepping = None
         return result
 
     return _uncompiled(wraps(original)(step))
+
+
+def _scaler_update(observer: Observer, original: Function) -> Function:
+    def update(self: GradScaler, *args: Any, **kwargs: Any) -> Any:
+        observer.scaling.forget(self)
+        return original(self, *args, **kwargs)
+
+    return _uncompiled(wraps(original)(update))
 
 
 def _group_setter(observer: Observer, original: Function) -> Function:
@@ -118,11 +126,11 @@ def install(observer: Observer) -> ExitStack:
             swap(undo, owner, name, wrap(observer, original))
 
     patch(torch.autograd, "backward", _backward)
-    patch(torch.nn.utils.clip_grad, pytorch.CLIP_FUNCTION, _clip_by_norm)
-    patch(torch.nn.utils, "clip_grads_with_norm_", _clip_by_norm)
-    patch(pytorch.value_clipping_cell(), "cell_contents", _clip_by_value)
+    patch(pytorch.NORM_CLIPPING, "cell_contents", _clip_by_norm)
+    patch(pytorch.VALUE_CLIPPING, "cell_contents", _clip_by_value)
     patch(GradScaler, "unscale_", _unscale)
     patch(GradScaler, "step", _scaler_step)
+    patch(GradScaler, "update", _scaler_update)
     if torch.distributed.is_available():
         patch(torch.distributed.distributed_c10d, pytorch.GROUP_SETTER, _group_setter)
     _Hooks.point_at(observer)

@@ -15,17 +15,18 @@ from pulsegrad.capture.scaling import Scale, key_of
 
 def read_gradients(
     optimizer: Optimizer,
+    reader: int,
     parameters: list[Tensor],
     plans: Plans,
     clips: Sequence[Clip],
     scale: Scale | None,
 ) -> list[Reading]:
-    """Gradient norms from before any clipping."""
+    """Gradient norms from before any clipping. Each ``reader`` gets a clipping's norms once."""
     readings, plan = [], plans.get(parameters)
     for clip in clips:
-        if id(optimizer) in clip.used or clip.ids.isdisjoint(plan.ids):
+        if reader in clip.used or clip.ids.isdisjoint(plan.ids):
             continue
-        clip.used.add(id(optimizer))
+        clip.used.add(reader)
         readings.append(
             Reading(clip.parts, bool(scale) and key_of(optimizer) not in clip.unscaled, clip)
         )

@@ -20,7 +20,7 @@ from pulsegrad.capture.origin import Map
 from pulsegrad.capture.probing import Probes
 from pulsegrad.capture.tray import Tray
 from pulsegrad.capture.units import Silence
-from pulsegrad.capture.weights import Update, defer_weight_norms
+from pulsegrad.capture.weights import Landmark, Update, defer_weight_norms
 from pulsegrad.parts import Probe
 
 _MOST_GRAPHS = 2
@@ -51,7 +51,8 @@ class Sampler:
         self, probes: Sequence[Probe], plans: Plans, fail: Callable[[str, BaseException], None]
     ) -> None:
         self.map: Map | None = None
-        self.landmark: tuple[str, Tensor] | None = None
+        self.landmarks: list[Landmark] = []
+        """From the first sample and the latest."""
         self.probes = Probes(probes, fail)
         self._plans, self._fail = plans, fail
         self._silence = Silence()
@@ -168,7 +169,8 @@ class Sampler:
                 sample.update.finish(
                     sample.tray, halves or bool(sample.forward and sample.forward.fp16)
                 )
-                self.landmark = sample.update.landmark()
+                if landmark := sample.update.landmark():
+                    self.landmarks[1:] = [landmark]
                 if parameters:
                     defer_weight_norms(sample.tray, sample.layout, self._plans, parameters)
         with self._part(sample, "probes"):

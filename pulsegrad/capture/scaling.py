@@ -34,12 +34,20 @@ class Scaling:
         """The scaler whose ``step`` is running."""
         self.unscaled: dict[int, float | Tensor] = {}
         """The scale that was taken out of each optimizer's gradients, by ``key_of``."""
+        self._unscaled_by: dict[int, int] = {}
         self._latest: Callable[[], Any] = lambda: None
 
     def note_unscaled(self, scaler: Any, optimizer: Any) -> None:
         """After ``unscale_``."""
         if (scale := scale_of(scaler)) is not None:
             self.unscaled[key_of(optimizer)] = scalar(scale)
+            self._unscaled_by[key_of(optimizer)] = id(scaler)
+
+    def forget(self, scaler: Any) -> None:
+        """Before ``update``. A loop may unscale, look at the gradients, and not step."""
+        for key in list(self.unscaled):
+            if self._unscaled_by.get(key) == id(scaler):
+                self.unscaled.pop(key, None)
 
     def enter(self, scaler: Any) -> None:
         """Before ``step``."""

@@ -48,6 +48,11 @@ class Sharding:
         """Whether a wrapper promises that all ranks hold equal weights."""
         self.unsupported: str | None = None
 
+    @property
+    def shared_model(self) -> bool:
+        """Whether the model is one that several ranks are known to train together."""
+        return self.split or self.replicated or self.unsupported is not None
+
     def add(self, parameters: Sequence[Tensor], roots: Sequence[nn.Module]) -> Set[int]:
         """Take in an optimizer's parameters. Returns the ids of those that this rank reads."""
         everything = frozenset(map(id, parameters))

@@ -53,7 +53,7 @@ class Stride:
             and type(last.losses[0]) is type(last.values.get("lr")) is float
             and len(parts) == 1
             and len(parts[0].ids) == len(parameters) <= 64
-            and math.isfinite(last.losses[0])  # type: ignore[arg-type]
+            and math.isfinite(last.losses[0])
             and all(type(p) is torch.nn.Parameter and p.is_cpu for p in parameters)
             and all(p.dtype is torch.float32 and p.numel() <= 1 << 17 for p in parameters)
         )
@@ -84,6 +84,8 @@ class Stride:
             or type(rate) is not float
             or not 0 < rate <= 2 * self._rate
             or tuple(map(id, parameters)) != self._ids
+            or parameters[0].dtype is not torch.float32
+            or not parameters[0].is_cpu
             or track.modes() != self._modes
             or (track.members[id(optimizer)].stateful and not optimizer.state)
         ):

@@ -187,13 +187,12 @@ class Summer:
                     layout, shape[cut + 1 :], shape[:cut]
                 )
             plans.append(plan)
-        if (
-            len(plans) == 1 and len((plan := plans[0]).take) and plan.places[0] >= 0
-        ):  # The usual case.
-            norms = np.array(next(iter(groups.values()))[1])[:, plan.take]
-            squares = np.zeros((len(records), len(plan.places) + 1))
-            np.add.reduceat(norms * norms, plan.starts, axis=1, out=squares[:, :-1])
-            return plan.places, squares, np.ones(squares.shape, dtype=np.bool_)
+        only = plans[0]
+        if len(plans) == 1 and len(only.take) and only.places[0] >= 0:  # The usual case.
+            norms = np.array(next(iter(groups.values()))[1])[:, only.take]
+            squares = np.zeros((len(records), len(only.places) + 1))
+            np.add.reduceat(norms * norms, only.starts, axis=1, out=squares[:, :-1])
+            return only.places, squares, np.ones(squares.shape, dtype=np.bool_)
         places = np.unique(np.concatenate([plan.places for plan in plans]))
         places = places[places >= 0]
         squares = np.zeros((len(records), len(places) + 1))

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Container, Sequence, Set
 from typing import Any
 
 import torch
@@ -35,11 +35,6 @@ from pulsegrad.globs import selector
 from pulsegrad.records import Note
 
 _MOST_RECORDS = 20_000
-_COMPILED = Note(
-    "coverage",
-    "activations",
-    "activations are not observed under torch.compile; gradients, weights and the loss are",
-)
 
 
 class Track:
@@ -55,6 +50,8 @@ class Track:
         """Steps begun."""
         self.after = 0
         """The number of the last backward pass before its latest boundary."""
+        self.seen = 0
+        """How many steps all optimizers had taken by then."""
         self.members: dict[int, Member] = {}
         self.numbering = Numbering(settings.step)
         self.schedule = Schedule(settings.sample_every, settings.sample_budget)
@@ -102,6 +99,7 @@ class Track:
         if not force and self.layout.current_signature() == self.layout.signature:
             return
         if roots := self.roots:
+            self._plans.clear()
             live = [o for member in self.members.values() if (o := member.optimizer()) is not None]
             self.layout: Layout = Layout(roots, live, self._wanted)
             self.sampler.probes.attach(self.layout)
@@ -147,11 +145,14 @@ class Track:
         """The record that is still open."""
         return self._open
 
-    def parameters(self, optimizer: Optimizer | None = None) -> list[Tensor]:
-        """Those of one optimizer or of all, as far as they are this run's."""
-        if optimizer is None:
-            live = [member.optimizer() for member in self.members.values() if member.met]
-            return list({id(p): p for o in live if o for p in self.parameters(o)}.values())
+    def parameters(self, among: Container[int] | None = None) -> list[Tensor]:
+        """Those of all its optimizers, or of the ones with these ids."""
+        chosen = [m for key, m in self.members.items() if m.met and (among is None or key in among)]
+        live = [optimizer for member in chosen if (optimizer := member.optimizer())]
+        return list({id(p): p for optimizer in live for p in self._share(optimizer)}.values())
+
+    def _share(self, optimizer: Optimizer) -> list[Tensor]:
+        """An optimizer's parameters, as far as they are this run's."""
         found = parameters_of(optimizer)
         return [p for p in found if id(p) in self.layout.ids] if self.shares_optimizer else found
 
@@ -164,7 +165,8 @@ class Track:
                 return
             self.close()
         if self.sample and first:
-            self.sampler.before_backward(self.sample, roots, self.parameters() if first() else None)
+            parameters = self.parameters(self._expected) if first() else None
+            self.sampler.before_backward(self.sample, roots, parameters)
 
     def after_backward(self, grad_scale: Callable[[], float | Tensor] | None) -> None:
         """Optimizers may have stepped inside the pass."""
@@ -220,7 +222,7 @@ class Track:
     ) -> None:
         """The optimizer's gradients are complete."""
         key, member = id(optimizer), self.members[id(optimizer)]
-        parameters = self.parameters(optimizer)
+        parameters = self._share(optimizer)
         plan = self._plans.get(parameters)
         if member.counted is None or (plan.ids is not member.ids and plan.ids != member.ids):
             self._learn(member, parameters)
@@ -236,7 +238,8 @@ class Track:
         if self.count == 1 and first and self.sharding.ranks > 1:
             census.defer(self._tray(record), self, before=True)
         for item in passes:
-            record.losses.append(item.loss)
+            if not item.relay:
+                record.losses.append(item.loss)
             member.reach = item.reach
             if item.origin:
                 place = item.origin, self.layout, self.sampler.map
@@ -250,7 +253,7 @@ class Track:
             record.values["loss_scale"] = scale.value
             record.values["skipped"] = record.values.get("skipped", 0.0) + scale.skipped
         if member.counted and self.reads:
-            readings = read_gradients(optimizer, parameters, self._plans, clips, scale)
+            readings = read_gradients(optimizer, id(member), parameters, self._plans, clips, scale)
             record.readings += readings
             self._training = (modes := self.modes())[0]
             changed = self.glance.changed(key, modes, record.values.get("lr"))
@@ -287,7 +290,7 @@ class Track:
             return
         member = self.members[id(optimizer)]
         if applied and not member.started:
-            member.after_first_update(optimizer, self._tray(record))
+            member.after_first_update(optimizer, self._tray(record), self.numbering.trainer)
         if sample := self._finishing:
             self.sampler.after_update(sample, optimizer)
             member.counters(optimizer, record.values)
@@ -312,8 +315,12 @@ class Track:
 
     def _arm(self) -> None:
         self.refresh()
-        if hidden := self.compiled or pytorch.compiled_forward():
-            self.outlet.note(_COMPILED)
+        hidden = "TorchScript" if self.layout.scripted else None
+        if hidden := "torch.compile" if self.compiled or pytorch.compiled_forward() else hidden:
+            text = (
+                f"activations are not observed under {hidden}; gradients, weights and the loss are"
+            )
+            self.outlet.note(Note("coverage", "activations", text))
         hooks = pytorch.CAN_HIDE and not hidden
         self.sample = self.sampler.begin(self.layout, self.numbering.last + 1, hooks)
         if self.sample.forward:

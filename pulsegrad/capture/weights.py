@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -62,6 +62,14 @@ def _histogram(numbers: Numbers, stat: str, values: Floats) -> None:
         numbers.histograms.append(histogram)
 
 
+class Landmark(NamedTuple):
+    """Some elements of a module's weight around one step, by which to know it again."""
+
+    module: str
+    before: Tensor
+    after: Tensor
+
+
 class Update:
     """Elements of the weights before and after one step, over all its optimizers."""
 
@@ -115,7 +123,9 @@ class Update:
                 and moment.shape == parameter.shape
                 and "step" in state
                 and isinstance(group.get("eps"), float)
-                and isinstance(group.get("betas", (None,))[-1], float)
+                and isinstance(betas := group.get("betas"), tuple | list)
+                and len(betas) > 1
+                and isinstance(betas[1], float)
             )
             self._owners.append(self._layout.owners[id(parameter)])
             self._sizes.append(parameter.numel())
@@ -130,12 +140,12 @@ class Update:
             self._facts.append((grad is not None, self._scaled, adam, eps, beta))
         self._open, self._open_before, self._open_grads = [], [], []
 
-    def landmark(self) -> tuple[str, Tensor] | None:
-        """Some elements of the largest parameter, by which to know these weights again."""
+    def landmark(self) -> Landmark | None:
+        """Of the largest parameter."""
         if not self._sizes:
             return None
         largest = self._sizes.index(max(self._sizes))
-        return self._owners[largest], self._after[largest]
+        return Landmark(self._owners[largest], self._before[largest], self._after[largest])
 
     def finish(self, tray: Tray, fp16: bool) -> None:
         """Leave the arithmetic to the worker."""

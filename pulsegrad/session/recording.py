@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -33,6 +34,11 @@ if TYPE_CHECKING:
 
 _LEAD_SECONDS = 2.0
 """How far ahead a stop is announced, so that every rank hears of it in time."""
+_NO_LOSS = Note(
+    "coverage",
+    "loss",
+    "the loss is not observed: no call of backward() on a loss was seen for this model",
+)
 
 
 class Recording:
@@ -50,7 +56,9 @@ class Recording:
         self._exchange: Exchange | None = None
         self._ranks: Leader | Follower | None = None
         self._stop: tuple[str, Finding] | None = None
-        self._stopped = False
+        self._stopped = self._has_loss = False
+        self._step_seconds = math.inf
+        """The usual step time of its quickest batch of steps."""
         self._lock = threading.RLock()
         self.configure(plan, run)
 
@@ -119,7 +127,8 @@ class Recording:
                 self.note(Note("coverage", "exchange", text))
 
             stops = self.settings.stop_on is not None
-            self._exchange = Exchange(store, self.runtime.next_channel(), rank, size, stops, broken)
+            channel = self.runtime.next_channel("shared" if sharding.shared_model else "plain")
+            self._exchange = Exchange(store, channel, rank, size, stops, broken)
             self._ranks = (Follower if rank else Leader)(self._exchange, sharding, self.note)
         if self.records:
             self.feed.join_trackers()
@@ -167,8 +176,9 @@ class Recording:
 
     def _proposal(self) -> tuple[int, str]:
         assert self.track and self._stop
-        pace = self.track.count / max(self.last_time - self.first_time, 1e-3)
-        return self.last_step + max(3, round(_LEAD_SECONDS * pace)), self._stop[0]
+        mean = (self.last_time - self.first_time) / self.track.count  # It takes in any pauses.
+        lead = _LEAD_SECONDS / max(min(mean, self._step_seconds), 1e-4)
+        return self.last_step + max(3, round(lead)), self._stop[0]
 
     # The worker's side.
 
@@ -188,7 +198,7 @@ class Recording:
             for batch in batches:
                 assert track is not None
                 window = assemble(batch, track.sampler.map)
-                self.trained += float(window.series("step_time").values.sum())
+                self._take_stock(window)
                 feed.submit(
                     window, batch.records[0].bindings, overhead=self.runtime.overhead(), **changes
                 )
@@ -211,6 +221,15 @@ class Recording:
             if batches:
                 feed.join_trackers()
             return not (self._ranks and self._ranks.waiting)
+
+    def _take_stock(self, window: Window) -> None:
+        times = window.series("step_time").values
+        self.trained += float(times.sum())
+        if self._exchange and len(times):
+            self._step_seconds = min(self._step_seconds, float(np.median(times)))
+        self._has_loss = self._has_loss or len(window.series("loss")) > 0
+        if not self._has_loss and self.feed.run.steps + len(window) >= 3:
+            self.note(_NO_LOSS)
 
     def flush(self, timeout: float, lanes: Sequence[Lane] | None = None) -> bool:
         """Drain capture, the detectors, and these sinks or else all."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
     from pulsegrad.session.api import Session
 
 EXIT_SECONDS = 9.0
-_channels = itertools.count()
+_channels: Counter[str] = Counter()
+_FEW_PASSES = 16
 
 
 class Runtime:
@@ -121,9 +123,10 @@ class Runtime:
         ours = taken + self.worker.cpu_seconds + self.hub.cpu_seconds
         return ours / (steps - taken) if steps > 2 * taken > 0 else None
 
-    def next_channel(self) -> int:
-        """The same number on every rank, since all run one script."""
-        return next(_channels)
+    def next_channel(self, kind: str) -> str:
+        """The same on every rank. Kinds count apart, as one rank may train a model of its own."""
+        _channels[kind] += 1
+        return f"{kind}{_channels[kind]}"
 
     # What the observer calls.
 
@@ -266,6 +269,9 @@ class Runtime:
             self.closed = True
         self._cancel_exit()
         failed = ending[0] is not Status.COMPLETED
+        if (passes := self.observer.passes.count) >= _FEW_PASSES and not self.observer.stepped:
+            text = f"nothing was recorded: {passes:,} backward passes ran, and no torch.optim.Optimizer stepped"
+            self.note(Note("coverage", "optimizer", text))
         if failed and self.records and not self.latest.closed:
             self.latest.feed.announce(artifacts=self.guard.attach(self.latest.feed.run.dir))
         deadline = self._end(self._recordings, ending)

@@ -1,5 +1,7 @@
 """Ordinary ways to train. Each tells ``truth`` its losses and gradients, and returns its models."""
 
+from collections import defaultdict
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -8,6 +10,16 @@ from tests.helpers import batch, loss_of, mlp
 
 STEPS = 18
 SETUPS = {}
+
+
+class Truth:
+    def __init__(self):
+        self.runs = defaultdict(list)
+
+    def add(self, loss, source, scale=1.0, run=0):
+        grads = source if isinstance(source, list) else [p.grad for p in source.parameters()]
+        squares = sum(grad.to_dense().double().square().sum() for grad in grads if grad is not None)
+        self.runs[run].append((loss.item(), squares.sqrt().item() / scale))
 
 
 def setup(function):

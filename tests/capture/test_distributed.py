@@ -1,12 +1,15 @@
 """Real torchrun jobs on gloo."""
 
 import json
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from tests.helpers import cli, script, stored_runs, torchrun, warnings_of
+from pulsegrad.capture.exchange import Exchange
+from tests.helpers import cli, eventually, script, stored_runs, torchrun, warnings_of
 
 JOB = """
     import json
@@ -106,12 +109,45 @@ def test_all_ranks_gives_a_group_of_runs():
     assert "  rank 1" in cli("ls").output
 
 
+def test_a_model_of_one_rank_alone_and_a_scheme_that_we_do_not_know():
+    ending = """
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    pug.init()
+    if rank == 0:
+        train(2)
+    fit("fsdp", steps=4)
+    train(4, FullyShardedDataParallel(mlp(), device_id=torch.device("cpu")))
+    dist.destroy_process_group()
+    """
+    torchrun(2, script(JOB + ending))
+    _, sharded, foreign = stored_runs()
+    assert (len(sharded.series("grad_norm")), sharded.run.notes) == (4, ())
+    assert (len(foreign.series("loss")), len(foreign.series("grad_norm"))) == (4, 0)
+    assert "not observed under FSDP1" in cli("summary").output
+
+
 def test_a_disabled_rank_hangs_nothing_and_leaves_no_wrong_norm():
     ending = "    pug.init(disabled=rank == 1)\n    fit('fsdp')\n    dist.destroy_process_group()"
     torchrun(2, script(JOB + ending))
     (run,) = stored_runs()
     assert (run.run.steps, len(run.series("grad_norm")), warnings_of(run)) == (24, 0, [])
     assert "no word from rank 1" in cli("summary").output
+
+
+def test_a_rank_that_falls_far_behind_is_heard_again():
+    store, failures = torch.distributed.HashStore(), []
+    leader, follower = (Exchange(store, "a", rank, 2, False, failures.append) for rank in (0, 1))
+    for number in range(130):
+        follower.post({"number": number})
+        while follower._outbox:
+            time.sleep(0.001)
+    leader.listening = True
+    eventually(lambda: len(leader.inbox) >= 120)
+    follower.post({"number": -1})
+    eventually(lambda: leader.inbox[-1][1]["number"] == -1)
+    for exchange in (leader, follower):
+        exchange.close(time.monotonic() + 10)
+    assert failures == []
 
 
 def test_stop_on_ends_all_ranks_at_one_step():

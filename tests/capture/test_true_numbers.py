@@ -2,7 +2,6 @@
 
 import random
 import warnings
-from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -11,17 +10,8 @@ from torch._dynamo.utils import counters
 
 import pulsegrad as pug
 from tests.capture.model_setups import SETUPS
+from tests.capture.setups import Truth
 from tests.helpers import stored_runs, warnings_of
-
-
-class Truth:
-    def __init__(self):
-        self.runs = defaultdict(list)
-
-    def add(self, loss, source, scale=1.0, run=0):
-        grads = source if isinstance(source, list) else [p.grad for p in source.parameters()]
-        squares = sum(grad.to_dense().double().square().sum() for grad in grads if grad is not None)
-        self.runs[run].append((loss.item(), squares.sqrt().item() / scale))
 
 
 def outcome(name):
