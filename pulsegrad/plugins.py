@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module, metadata
-from typing import Any
+from typing import Any, NoReturn
 
 import pluggy
 
@@ -30,6 +30,7 @@ HOOKS = {
     for name, spec in vars(hookspecs).items()
     if name.startswith("pulsegrad_")
 }
+_MOMENTS = ("forward", "before_backward", "backward", "gradients", "weights")
 FAN_OUT = tuple(name for name, arguments in HOOKS.items() if arguments)
 
 
@@ -40,12 +41,33 @@ def check_hooks(holder: object) -> None:
             continue
         if name not in HOOKS:
             raise TypeError(f"there is no hook {name}. {hint(name, HOOKS)}")
-        for parameter in inspect.signature(getattr(holder, name)).parameters.values():
+        parameters = [*inspect.signature(getattr(holder, name)).parameters.values()]
+        unbound = isinstance(holder, type) and inspect.isfunction(
+            inspect.getattr_static(holder, name)
+        )
+        for parameter in parameters[unbound:]:
             if parameter.name not in HOOKS[name] and parameter.kind is not parameter.VAR_KEYWORD:
                 known = HOOKS[name]
                 raise TypeError(
                     f"{name} gives no {parameter.name!r}. {hint(parameter.name, known)}"
                 )
+
+
+def check_part(item: Any) -> None:
+    """Raise TypeError for a detector, probe or sink that is put together wrongly."""
+    cls = item if isinstance(item, type) else type(item)
+    if issubclass(cls, Detector):
+        for key, kind in (("kinds", Kind), ("needs", str)):
+            value = getattr(item, key)
+            if not isinstance(value, tuple | list) or not all(isinstance(x, kind) for x in value):
+                raise TypeError(
+                    f"{cls.__name__}.{key} must be a tuple of {kind.__name__}, not {value!r:.60}"
+                )
+    elif issubclass(cls, Probe):
+        if all(getattr(cls, moment) is getattr(Probe, moment) for moment in _MOMENTS):
+            raise TypeError(f"{cls.__name__} defines none of {', '.join(_MOMENTS)}")
+    elif issubclass(cls, Sink):
+        check_hooks(item)
 
 
 def bound_hooks(sink: object) -> dict[str, Callable[..., Any]]:
@@ -78,6 +100,8 @@ class Plugin:
     """By "detectors", "probes", "sinks" and "commands"."""
     listener: object | None = None
     """The plugin itself, if it implements fan-out hooks: it then hears of every run."""
+    parts: set[str] = field(default_factory=set)
+    """The names of what it offered, even if it then failed."""
 
     def load(self, find: Callable[[], object], commands: bool) -> None:
         """Import it and collect its offers. Whatever goes wrong fails this plugin alone."""
@@ -91,12 +115,27 @@ class Plugin:
             for name in HOOKS:
                 if hasattr(holder, name) and not getattr(manager.hook, name).get_hookimpls():
                     raise TypeError(f"{name} lacks the @pulsegrad.hookimpl decorator")
+            if not any(getattr(manager.hook, name).get_hookimpls() for name in HOOKS):
+                raise TypeError(
+                    "it implements no hook. The entry point must name a module that has a "
+                    "function such as pulsegrad_detectors"
+                )
             for group in (*_BASES, *(["commands"] if commands else [])):
                 answers = getattr(manager.hook, f"pulsegrad_{group}")()
                 self.offers[group] = [item for answer in answers for item in _listed(group, answer)]
+            items = [item for group in _BASES for item in self.offers[group]]
+            self.parts = set(map(_name, items))
+            for item in items:
+                check_part(item)
             self.listener = holder if bound_hooks(holder) else None
         except (Exception, SystemExit) as error:
             self.status, self.error, self.offers = "failed", describe(error), {}
+
+    def may_offer(self, part: str) -> bool:
+        """For one that is not loaded: whether a part of that name is likely to be its own."""
+        names = (self.name, self.package)
+        stems = [name.lower().replace("-", "_").removeprefix("pulsegrad_") for name in names]
+        return part in self.parts or any(stem in part or part in stem for stem in stems if stem)
 
 
 def _listed(group: str, answer: object) -> list[Any]:
@@ -147,6 +186,19 @@ def _name(item: Any) -> str:
     return str(name).lower().replace("-", "_")
 
 
+def _installed() -> list[tuple[Plugin, Callable[[], object]]]:
+    try:
+        points = sorted(metadata.entry_points(group="pulsegrad"), key=lambda point: point.name)
+        dists = [(p.dist.name or "", p.dist.version or "") if p.dist else ("", "") for p in points]
+    except Exception as error:  # Any package's damaged metadata stops the search.
+        return [(Plugin("discovery", "", ""), partial(_raise, error))]
+    return [(Plugin(p.name, *dist), p.load) for p, dist in zip(points, dists, strict=True)]
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
 class Plugins:
     """The built-in and installed plugins."""
 
@@ -155,10 +207,8 @@ class Plugins:
             (Plugin(name, "pulsegrad", __version__), partial(import_module, module))
             for name, module in _BUILT_IN.items()
         ]
-        points = metadata.entry_points(group="pulsegrad") if settings.discover_plugins else ()
-        for point in sorted(points, key=lambda point: point.name):
-            package, version = (point.dist.name, point.dist.version) if point.dist else ("", "")
-            found.append((Plugin(point.name, package, version), point.load))
+        self._discovers = settings.discover_plugins
+        found += _installed() if self._discovers else []
         blocked = {name.lower().replace("_", "-") for name in settings.block_plugins}
         for plugin, find in found:
             if blocked & {text.lower().replace("_", "-") for text in (plugin.name, plugin.package)}:
@@ -168,8 +218,16 @@ class Plugins:
         self.all = [plugin for plugin, _ in found]
 
     def offered(self, group: str) -> dict[str, Any]:
-        """Parts by name. An installed plugin may replace a built-in part."""
-        return {_name(item): item for plugin in self.all for item in plugin.offers.get(group, ())}
+        """Parts by name. An installed plugin may replace a built-in part, but not another's."""
+        found: dict[str, Any] = {}
+        taken: set[str] = set()
+        for plugin in self.all:
+            for item in plugin.offers.get(group, ()):
+                if (name := _name(item)) in taken and found[name] is not item:
+                    name = f"{plugin.name.lower().replace('-', '_')}_{name}"
+                found[name] = item
+                taken |= set() if plugin.name in _BUILT_IN else {name}
+        return found
 
     def kinds(self) -> dict[str, Kind]:
         """The catalogue entries of all detectors on offer."""
@@ -177,33 +235,67 @@ class Plugins:
             kind.name: kind for item in self.offered("detectors").values() for kind in item.kinds
         }
 
+    def _refuse(self, group: str, name: str, wanted: bool) -> None:
+        """Raise for an unknown name. Settings may stay for a plugin that is blocked or broken."""
+        absent = [plugin for plugin in self.all if plugin.status != "loaded"]
+        absent += [] if self._discovers else [plugin for plugin, _ in _installed()]
+        advice = hint(name, self.offered(group))
+        if any(plugin.may_offer(name) for plugin in absent):
+            return
+        if absent and not wanted and not advice.startswith("Did you mean"):
+            return
+        names = [f"{p.name} ({p.error or 'switched off'})" for p in absent]
+        raise SettingsError(
+            f"Unknown {group[:-1]} {name!r}. {advice}"
+            + (f" Plugins that are not loaded: {'; '.join(names)}" if absent else "")
+        )
+
     def recipes(self, group: str, choice: Choice, names: Iterable[str] = ()) -> list[Recipe]:
         """What to build. Sinks are those in ``names``; other parts are on unless switched off."""
         offered = self.offered(group)
-        given = {_name(item): item for item in choice.objects}
-        named = {*(choice.only or ()), *choice.off, *choice.options, *names}
-        for name in sorted(named - offered.keys() - given.keys() - {"auto"}):
-            failed = [f"{p.name} ({p.error})" for p in self.all if p.error]
-            raise SettingsError(
-                f"Unknown {group[:-1]} {name!r}. {hint(name, offered)}"
-                + (f" Plugins that failed to load: {'; '.join(failed)}" if failed else "")
-            )
+        given = {_name(item) for item in choice.objects}
+        wanted = {*(choice.only or ()), *names}
+        for name in sorted({*wanted, *choice.off, *choice.options} - {*offered, *given, "auto"}):
+            self._refuse(group, name, name in wanted)
         if group != "sinks":
             names = offered if choice.only is None else choice.only
-        items = [offered[name] for name in names if name not in given]
-        return [
-            _recipe(group, item, choice.options, shared=all(item is not o for o in choice.objects))
-            for item in (*items, *choice.objects)
+        recipes = [
+            _offered_recipe(group, name, offered[name], choice, name in wanted)
+            for name in names
+            if name in offered and name not in given and name not in choice.off
+        ]
+        return recipes + [
+            _recipe(group, _name(item), item, choice.options, shared=False)
+            for item in choice.objects
             if _name(item) not in choice.off
         ]
 
 
-def _recipe(group: str, item: Any, all_options: Mapping[str, Any], shared: bool) -> Recipe:
-    name, base = _name(item), _BASES[group]
-    label = f"{group[:-1]} {name!r}"
+def _offered_recipe(group: str, name: str, item: Any, choice: Choice, wanted: bool) -> Recipe:
+    """A part that the user has said nothing about is no reason for ``init()`` to raise."""
+    if wanted or name in choice.options or environment_options(name):
+        return _recipe(group, name, item, choice.options, shared=True)
+
+    def make() -> Any:
+        try:
+            return _recipe(group, name, item, {}, shared=True).make()
+        except SystemExit as error:
+            raise RuntimeError("its constructor called exit()") from error
+
+    return Recipe(name, make)
+
+
+def _recipe(
+    group: str, name: str, item: Any, all_options: Mapping[str, Any], shared: bool
+) -> Recipe:
+    base, label = _BASES[group], f"{group[:-1]} {name!r}"
     cls = item if isinstance(item, type) else type(item)
     if not issubclass(cls, base) and not (base is Sink and any(hasattr(item, h) for h in FAN_OUT)):
         raise SettingsError(f"{group}= was given {item!r}, which is no pulsegrad.{base.__name__}.")
+    try:
+        check_part(item)
+    except TypeError as error:
+        raise SettingsError(f"{label} cannot be used: {error}") from None
     options = {**environment_options(name), **all_options.get(name, {})}
     mute = coerce(options.pop("mute", ()), tuple[str, ...], f"'mute' of {label}")
     if isinstance(item, type):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import keyword
 import re
 import shlex
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,7 +31,8 @@ def load() -> Plugins:
     from pulsegrad.plugins import Plugins
     from pulsegrad.settings import load_settings
 
-    return Plugins(load_settings(), commands=True)
+    with redirect_stdout(sys.stderr):  # What a plugin prints must not get into JSON.
+        return Plugins(load_settings(), commands=True)
 
 
 @click.group(invoke_without_command=True)
@@ -42,10 +45,15 @@ def plugins(context: click.Context, as_json: bool) -> None:
     from pulsegrad.report.terminal import wrapped
 
     groups = ("detectors", "probes", "sinks", "commands")
+    loaded = load()
+    names = {id(item): name for group in groups[:3] for name, item in loaded.offered(group).items()}
     found = [
         {key: getattr(plugin, key) for key in ("name", "package", "version", "status", "error")}
-        | {group: [item.name for item in plugin.offers.get(group, ())] for group in groups}
-        for plugin in load().all
+        | {
+            group: [names.get(id(item), str(item.name)) for item in plugin.offers.get(group, ())]
+            for group in groups
+        }
+        for plugin in loaded.all
     ]
     if as_json:
         print_json(plugins=found)

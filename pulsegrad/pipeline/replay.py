@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import sqlite3
-from contextlib import closing
+import sys
+import threading
+from collections import deque
+from contextlib import closing, redirect_stdout
 from dataclasses import dataclass, field, replace
 
 from pulsegrad.errors import StoreError
-from pulsegrad.pipeline.detect import Slot, detect
+from pulsegrad.pipeline.detect import Slot
+from pulsegrad.pipeline.ledger import Ledger
+from pulsegrad.pipeline.runner import Job, Runner
 from pulsegrad.plugins import Plugins
 from pulsegrad.records import Finding, Status
 from pulsegrad.settings import Settings
 from pulsegrad.store import StoredRun
 from pulsegrad.store.writer import RunWriter
 from pulsegrad.text import describe
+
+_PATIENCE = 15.0
+"""Stored windows are longer than live ones."""
 
 
 @dataclass
@@ -29,7 +38,12 @@ class Replay:
 
 
 def replay_run(stored: StoredRun, settings: Settings) -> Replay:
-    """Nothing in the store changes."""
+    """Nothing in the store changes. What a plugin prints goes to standard error."""
+    with redirect_stdout(sys.stderr):
+        return _replay(stored, settings)
+
+
+def _replay(stored: StoredRun, settings: Settings) -> Replay:
     plugins, result, slots = Plugins(settings), Replay(), []
     result.failures = {plugin.name: plugin.error for plugin in plugins.all if plugin.error}
     have = {*stored.run_stats(), *stored.module_stats()}
@@ -40,10 +54,22 @@ def replay_run(stored: StoredRun, settings: Settings) -> Replay:
         except Exception as error:
             result.failures[recipe.name] = describe(error)
 
-    def failed(slot: Slot, error: Exception) -> None:
-        result.failures[slot.name] = describe(error)
+    def failed(subject: str, error: BaseException) -> None:
+        result.failures[subject.removeprefix("detector ")] = describe(error)
 
-    result.findings = detect(slots, stored.windows(), plugins.kinds(), failed)
+    def deliver(findings: list[Finding]) -> None:
+        with adding:
+            ledger.add(findings)
+
+    ledger, adding, runner = Ledger(plugins.kinds()), threading.Lock(), Runner(_PATIENCE)
+    ledger.learn(kind for slot in slots for kind in slot.detector.kinds)
+    try:
+        for window in stored.windows():
+            runner.put(Job(window, deque(slots), deliver, failed))
+            runner.drain(math.inf)
+    finally:
+        runner.close(0.0)
+    result.findings = ledger.findings
     for slot in slots:
         if lacking := [stat for stat in slot.detector.needs if stat not in have]:
             result.missing[slot.name] = lacking

@@ -89,11 +89,6 @@ def settle(run: Run) -> Run:
     home = run.dir
     assert home is not None
     folder = Path(run.artifacts.get("evidence", home))
-    # Another host may have the store under another path.
-    here = paths.processes_folder(home.parent.parent) / folder.name
-    if here != folder and not os.path.isdir(folder) and os.path.isdir(here):
-        moved = {k: v.replace(str(folder), str(here), 1) for k, v in run.artifacts.items()}
-        run, folder = replace(run, artifacts=moved), here
     if run.status is Status.COMPLETED:
         if code := evidence.exit_code(home):
             run = replace(run, status=Status.CRASHED, error=f"exit code {code}")

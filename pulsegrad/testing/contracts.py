@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from pulsegrad.parts import Detector
-from pulsegrad.plugins import bound_hooks, check_hooks
+from pulsegrad.pipeline.runner import check_findings
+from pulsegrad.plugins import bound_hooks, check_hooks, check_part
 from pulsegrad.records import Change, Finding, Run, Status
 from pulsegrad.stats import MODULE_SAMPLE
 from pulsegrad.testing.runs import cut, healthy_runs, make_window, run_detector
@@ -66,10 +67,12 @@ def _substance(findings: list[Finding]) -> list[object]:
 
 def check_detector(detector: Detector | type[Detector]) -> None:
     """It survives odd and missing values, and finds the same wherever windows are cut."""
+    with _blaming(f"{detector.name} is put together wrongly"):
+        check_part(detector)
     declared = {kind.name for kind in detector.kinds}
     for name, window in {**_awkward(detector.needs), **healthy_runs()}.items():
         with _blaming(f"{detector.name} failed on a run with {name!r}"):
-            whole = run_detector(detector, window)
+            whole = check_findings(run_detector(detector, window))
             pieces = run_detector(detector, window, size=1 if len(window) <= 120 else 37)
         if _substance(whole) != _substance(pieces):
             raise AssertionError(
@@ -86,6 +89,7 @@ def check_detector(detector: Detector | type[Detector]) -> None:
 
 def check_sink(sink: object) -> None:
     """It takes two interleaved runs with odd names and values, and one that dies before a step."""
+    sink = sink() if isinstance(sink, type) else sink
     name = getattr(sink, "name", type(sink).__name__)
     with _blaming(f"{name} has a bad hook"):
         check_hooks(sink)

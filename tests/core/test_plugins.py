@@ -12,8 +12,18 @@ import torch
 
 import pulsegrad as pug
 from pulsegrad import testing
-from pulsegrad.pipeline import lane, runner
-from tests.helpers import BIN, cli, cli_json, execute, python, recorded, train, warnings_of
+from pulsegrad.pipeline import lane, replay, runner
+from tests.helpers import (
+    BIN,
+    cli,
+    cli_json,
+    eventually,
+    execute,
+    python,
+    recorded,
+    train,
+    warnings_of,
+)
 from tests.sinks.reading import tensorboard_text
 
 PLUGIN = """
@@ -22,6 +32,15 @@ import click, pulsegrad as pug
 @pug.hookimpl
 def pulsegrad_commands():
     return [click.Command("hello", callback=lambda: click.echo("hello from a plugin"))]
+"""
+
+OFFER = """
+import pulsegrad as pug
+
+class Part(pug.{0}):
+    {1}
+
+globals()["pulsegrad_{0}s".lower()] = pug.hookimpl(lambda: [Part])
 """
 
 
@@ -64,6 +83,10 @@ def test_a_command_is_listed_run_blocked_and_left_undiscovered(install, monkeypa
         (PLUGIN.replace("commands", "detector"), "Did you mean 'pulsegrad_detectors'"),
         (PLUGIN.replace("commands", "detectors"), "no Detector"),
         (PLUGIN.replace("@pug.hookimpl", ""), "decorator"),
+        ("", "implements no hook"),
+        (OFFER.format("Detector", "kinds = ('text',)"), "tuple of Kind"),
+        (OFFER.format("Probe", "def foward(self, site): ..."), "defines none of"),
+        (OFFER.format("Sink", "def pulsegrad_findings(self): ..."), "Did you mean"),
     ],
 )
 def test_a_plugin_that_cannot_load_is_named_once(install, code, why, capfd):
@@ -72,6 +95,55 @@ def test_a_plugin_that_cannot_load_is_named_once(install, code, why, capfd):
     run = recorded(5, nan_at=3, strict=False)
     assert capfd.readouterr().err.count("plugin broken is switched off") == 1
     assert "non_finite" in warnings_of(run)
+
+
+@pytest.mark.parametrize(
+    "body", ["def __init__(self, needed): ...", "__init__ = lambda s: int('x')"]
+)
+def test_an_installed_detector_that_cannot_be_made_does_not_stop_init(install, body):
+    install("picky", OFFER.format("Detector", body))
+    assert [note.subject for note in recorded(3, strict=False).run.notes] == ["detector part"]
+    with pytest.raises(pug.SettingsError, match="part"):
+        pug.init(detectors=["part"])
+
+
+@pytest.mark.parametrize("switch", [{"block_plugins": "pager"}, {"discover_plugins": False}, {}])
+def test_settings_may_stay_for_a_plugin_that_is_off_or_broken(install, switch):
+    install("pager", "import no_such_package")
+    Path("pulsegrad.toml").write_text("sinks = ['pager']\n[detectors.hunch]\nlimit = 3\n")
+    assert recorded(3, strict=False, **switch).run.steps == 3
+    with pytest.raises(pug.SettingsError, match="Did you mean 'loss_spike'"):
+        pug.init(detectors={"loss_spke": {"sigma": 3}}, **switch)
+
+
+def test_two_plugins_may_use_one_name_and_may_print(install):
+    for name in ("first", "second"):
+        body = f"print('hi'); observe = lambda self, w: [pug.Finding('{name}', 'warning', 1, 'x')]"
+        install(name, OFFER.format("Detector", body))
+    assert listed()["second"]["detectors"] == ["second_part"]
+    assert warnings_of(recorded(3)) == ["first", "second"]
+
+
+def test_a_slow_detector_holds_no_other_back_and_misses_nothing():
+    class Slow(pug.Detector):
+        def observe(self, window):
+            release.wait(60)
+            seen.extend(window.steps.tolist())
+
+    release, seen, sink = threading.Event(), [], testing.MemorySink()
+    with pug.init(detectors=[Slow], sinks=[sink]):
+        train(20, nan_at=15, each=lambda step: time.sleep(0.01))
+        eventually(lambda: sink.findings)
+        release.set()
+    assert seen == list(range(1, 21))
+
+
+def test_replay_outlives_a_detector_that_hangs(install, monkeypatch):
+    recorded(5, nan_at=3)
+    install("stuck", OFFER.format("Detector", "observe = lambda *_: __import__('time').sleep(30)"))
+    monkeypatch.setattr(replay, "_PATIENCE", 1.2)
+    replayed = cli_json("replay")
+    assert (list(replayed["failures"]), replayed["findings"][0]["kind"]) == (["part"], "non_finite")
 
 
 def _alter(window):
@@ -95,6 +167,8 @@ def _spin(window):
         lambda window: ["text"],
         lambda window: 7,
         lambda window: sys.exit(),
+        lambda window: [pug.Finding("odd", "warning", 1, "x", stat=["loss"])],
+        lambda window: [pug.Finding("odd", "warning", 10**30, "x")],
         _alter,
         _flood,
         _spin,
