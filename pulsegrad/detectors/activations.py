@@ -68,6 +68,7 @@ class DeadUnits(Sampled):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._before: dict[str, tuple[int, float]] = {}
         self._sudden: dict[str, float] = {}
 
@@ -176,6 +177,7 @@ class ActivationCollapse(Paced):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._peak: dict[str, float] = {}
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
@@ -256,6 +258,7 @@ class ActivationGrowth(Paced):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._early = _Early()
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, int]:
@@ -332,6 +335,7 @@ class AttentionLogitGrowth(Sampled):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._early = _Early()
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:

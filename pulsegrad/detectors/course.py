@@ -106,7 +106,9 @@ class Course:
     """Follows the loss and the learning rate, for detectors that otherwise read only samples."""
 
     def __init__(self) -> None:
-        self._first, self._peak = math.nan, 0.0
+        self.first = math.nan
+        """The size of the first loss."""
+        self._peak = 0.0
         self._losses: list[float] = []
         self._rates: list[float] = []
         self._window = Window()
@@ -118,8 +120,8 @@ class Course:
         rates = before.series("lr").values.tolist()
         self._losses = self._losses[-20:] + before.series("loss").values[-20:].tolist()
         self._rates, self._peak = self._rates[-1:] + rates[-1:], max([self._peak, *rates])
-        if math.isnan(self._first) and len(losses := window.series("loss").values):
-            self._first = abs(float(losses[0])) or 1.0
+        if math.isnan(self.first) and len(losses := window.series("loss").values):
+            self.first = abs(float(losses[0])) or 1.0
 
     def _until(self, stat: str, step: int) -> list[float]:
         series = self._window.series(stat)
@@ -129,7 +131,7 @@ class Course:
     def at(self, step: int) -> Progress:
         """For a step of the latest window."""
         sizes = [abs(loss) for loss in (self._losses + self._until("loss", step))[-20:]]
-        shares = [size / self._first for size in sizes] or [1.0]
+        shares = [size / self.first for size in sizes] or [1.0]
         rates = self._rates + self._until("lr", step)
         steady = len(rates) > 1 and rates[-2] >= rates[-1] >= 0.5 * max(self._peak, *rates) > 0
         return Progress(

@@ -182,6 +182,7 @@ class DeadModule(Placed):
     _adapters = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._watch = Watch()
         self._told: set[str] = set()
         self._told_at = 0
@@ -225,7 +226,8 @@ class DeadModule(Placed):
 
     def _finding(self, step: int, dead: dict[str, Silence], model: ModelInfo) -> Finding:
         names = [name for name in dead if "pooler" not in name.split(".")]
-        module = last_to_run(names or list(dead), model)  # Nearest to the cut.
+        cut = [name for name in names if dead[name].zero or dead[name].ran]
+        module = last_to_run(cut or names or list(dead), model)  # Nearest to the cut.
         silence = dead[module]
         return Finding(
             self.name,

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pulsegrad.detectors.tools import Changes, ended, events, is_fixed, last_to_run, pairs
-from pulsegrad.parts import Detector
+from pulsegrad.detectors.course import Course
+from pulsegrad.detectors.tools import Changes, Tuned, ended, events, is_fixed, last_to_run, pairs
 from pulsegrad.records import Finding, Kind, ModelInfo
 from pulsegrad.text import number
 from pulsegrad.window import Table, Window
@@ -40,7 +40,7 @@ def _blame(
 
 
 @dataclass
-class GradExplosion(Detector):
+class GradExplosion(Tuned):
     """It works on the logarithm of the norm, and keeps leaps out of its baseline."""
 
     factor: float = 15.0
@@ -55,7 +55,8 @@ class GradExplosion(Detector):
             "while the others are calm; or a climb to 1,000 times its lowest level. Losses "
             "that are not supervised get 3 times the room.",
             look_alikes="Tiny batches widen the deviation. Short batches and newly thawed layers "
-            "are allowed for.",
+            "are allowed for, and a hard batch, whose loss is no worse than the first, must reach 10 "
+            "times the peak.",
             remedy="Look at this step's batch and at the module named. If it recurs, lower the "
             "learning rate or clip the gradients.",
             symptoms=("gradients explode blow up", "huge grad norm spike", "unstable training"),
@@ -67,13 +68,13 @@ class GradExplosion(Detector):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._optimizer, self._objective = Changes("optimizer_started"), Changes("objective")
         self._before = Table(), 0
         self._calm_step = self._ordinary = -1
         self._last: int | None = None
         self._worst = 0.0
-        self._trained = False
-        """Whether the first loss is so small that it may be an easy batch of a trained model."""
+        self._course = Course()
         self._restart()
 
     def _restart(self) -> None:
@@ -86,8 +87,7 @@ class GradExplosion(Detector):
         self._optimizer.feed(window)
         self._objective.feed(window)
         table = window.table("grad_norm")
-        if not self._seen and len(losses := window.series("loss").values):
-            self._trained = 0 < losses[0] < 0.1
+        self._course.feed(window)
         short = {e.step: math.log(float(e.data["share"])) for e in events(window, "short_batch")}
         for step, norm in pairs(window.series("grad_norm")):
             if self._optimizer.passed(step) and not self._optimizer.get("replaces"):
@@ -122,13 +122,20 @@ class GradExplosion(Detector):
             level -= math.log(3)
         margin = max(math.log(self.factor), self.sigma * math.sqrt(self._variance))
         if self._seen < _SETTLED:
-            least = math.log(self.factor * (2 if self._seen >= 5 else 7000 if self._trained else 7))
+            # A very small first loss may be an easy batch of a model that is trained already.
+            opening = 7000 if self._course.first < 0.1 else 7
+            least = math.log(self.factor * (opening if self._seen < 5 else 2))
             return level > max(self._peak + least, self._mean + margin)
         if level > self._mean + margin and level > self._peak + math.log(3):
-            return True
+            return level > self._peak + math.log(10) or not self._hard_batch(step)
         if level > self._peak + math.log(self.factor * 2):
             return True
         return level > self._lowest + math.log(1000) and level > self._early + math.log(300)
+
+    def _hard_batch(self, step: int) -> bool:
+        """Whether the loss is up too, though to no more than it was before any learning."""
+        progress = self._course.at(step)
+        return 2 * progress.loss_left < progress.latest <= 1.2
 
     def _rows(self, step: int, table: Table) -> tuple[dict[str, float], dict[str, float]]:
         """The modules' norms now, and at the last calm step."""
@@ -136,7 +143,7 @@ class GradExplosion(Detector):
 
     def _leaps_alone(self, step: int, level: float, table: Table) -> bool:
         """A module with a small share of the norm can explode and only double the total."""
-        if level < self._peak + _DOUBLE or self._seen < _SETTLED:
+        if level < self._peak + _DOUBLE or self._seen < _SETTLED or self._hard_batch(step):
             return False
         now, before = self._rows(step, table)
         # Only the modules that make up the total count: faint ones swing widely.

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from pulsegrad.detectors.course import Paced
-from pulsegrad.detectors.tools import Blocks, Changes, ended, events, layers, pairs
-from pulsegrad.parts import Detector
+from pulsegrad.detectors.tools import Blocks, Changes, Tuned, ended, events, layers, pairs
 from pulsegrad.records import Finding, Kind, ModelInfo
 from pulsegrad.text import number
 from pulsegrad.window import Series, Step, Window
@@ -59,6 +58,7 @@ class GradVanishing(Paced):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._norms, self._losses = Blocks(), Blocks()
         self._recent: list[tuple[float, float, float]] = []
         """The least and greatest norm, and the loss, of the last two blocks."""
@@ -156,7 +156,7 @@ class GradVanishing(Paced):
 
 
 @dataclass
-class Clipping(Detector):
+class Clipping(Tuned):
     """Clipping that does more than catch outliers."""
 
     coefficient: float = 1e-3
@@ -188,6 +188,7 @@ class Clipping(Detector):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._since = self._crushed = self._early = 0
         self._optimizer = Changes("optimizer_started")
         self._open = False

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from pulsegrad.detectors.course import Targets
-from pulsegrad.detectors.tools import Blocks, Changes, ended, is_fixed, pairs
-from pulsegrad.parts import Detector
+from pulsegrad.detectors.tools import Blocks, Changes, Tuned, ended, is_fixed, pairs
 from pulsegrad.records import Finding, Kind
 from pulsegrad.text import count, number
 from pulsegrad.window import Window
@@ -26,7 +25,7 @@ def _deviation(values: list[float]) -> float:
 
 
 @dataclass
-class LossPlateau(Detector):
+class LossPlateau(Tuned):
     """Only for a run that starts at step 1: a resumed one may have done its learning."""
 
     steps: int = 180
@@ -55,6 +54,7 @@ class LossPlateau(Detector):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._objective = Changes("objective")
         self._blocks, self._targets = Blocks(30), Targets()
         self._means: deque[float] = deque(maxlen=400)
@@ -68,12 +68,13 @@ class LossPlateau(Detector):
     def _latest(self, stat: str, step: int, most: int) -> list[float]:
         return [value for when, value in self._known[stat] if when <= step][-most:]
 
-    def _learned(self, step: int, level: float) -> bool:
-        outputs = self._targets.at(step)
-        if outputs.moving and self._targets.explain(step, level):
-            return True
+    def _share(self, step: int) -> float:
+        """The typical loss over chance, where chance differs from batch to batch; else 0."""
         shares = [share for when, share in self._shares if when <= step][-5:]
-        return not outputs.classifies and len(shares) == 5 and median(shares) < 0.7
+        return median(shares) if len(shares) == 5 and not self._targets.at(step).classifies else 0.0
+
+    def _chases(self, step: int, level: float) -> bool:
+        return self._targets.at(step).moving and self._targets.explain(step, level)
 
     def _knows_nothing(self, step: int, level: float) -> bool:
         outputs = self._targets.at(step)
@@ -104,7 +105,9 @@ class LossPlateau(Detector):
             level = fmean(list(self._means)[-3:])
             error = _deviation(values) / math.sqrt(30 * min(3, len(self._means)))
             bar = fmean(chances) if chances else self._first
-            if level < 0.9 * bar - 3 * error or bar <= 0 or self._learned(steps[-1], level):
+            if share := self._share(steps[-1]):
+                bar = level / share
+            if level < 0.9 * bar - 3 * error or bar <= 0 or self._chases(steps[-1], level):
                 self._done = True
                 if self._told:
                     yield ended(self.name, steps[0])
@@ -117,6 +120,7 @@ class LossPlateau(Detector):
                 falling = earlier - level > max((0.001 if level < bar else 0.01) * level, 3 * error)
                 # A little under chance may be a slow start, or no more than the commonest class.
                 slack = 0.03 if 30 * len(self._means) >= 3 * self.steps else 0.004
+                slack = 0.05 if share else slack  # A batch's own variance flatters the model.
                 if not falling and level > (1 - slack) * bar - error:
                     clear = _deviation(list(self._means)[1:] or [level]) < 0.15 * bar
                     sure = clear and self._knows_nothing(steps[-1], level)
@@ -134,7 +138,7 @@ class LossPlateau(Detector):
 
 
 @dataclass
-class Overfitting(Detector):
+class Overfitting(Tuned):
     """From a validation loss given to ``pug.log``."""
 
     rise: float = 0.1
@@ -156,6 +160,7 @@ class Overfitting(Detector):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._blocks = Blocks(5)
         self._training: deque[tuple[int, float]] = deque(maxlen=2000)
         self._first: float | None = None

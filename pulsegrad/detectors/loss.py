@@ -9,8 +9,7 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from pulsegrad.detectors.course import Targets
-from pulsegrad.detectors.tools import Blocks, Changes, ended, events, is_fixed, pairs
-from pulsegrad.parts import Detector
+from pulsegrad.detectors.tools import Blocks, Changes, Tuned, ended, events, is_fixed, pairs
 from pulsegrad.records import Finding, Kind
 from pulsegrad.text import number
 from pulsegrad.window import Window
@@ -22,7 +21,7 @@ def _jitter(values: list[float]) -> float:
 
 
 @dataclass
-class LossSpike(Detector):
+class LossSpike(Tuned):
     """A leap above the loss's own recent level and noise."""
 
     sigma: float = 8.0
@@ -44,6 +43,7 @@ class LossSpike(Detector):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._objective, self._optimizer = Changes("objective"), Changes("optimizer_started")
         self._targets = Targets()
         self._last: int | None = None
@@ -106,11 +106,14 @@ class LossSpike(Detector):
         # A loss that swings by its own size has a long tail, of which few steps show little.
         wild = (deviation / max(abs(self._mean), deviation)) ** 3
         floor = max(self.sigma * deviation, 3 * self._leap * (1 + 200 * wild / self._seen))
-        return excess > floor and excess > 0.5 * max(abs(self._mean), self._top - self._mean, 1e-12)
+        # One mistake is enough to lift the loss of a classifier that had stopped making any.
+        sure = self._targets.at(step).classifies and self._mean < 0.15 * self._top
+        progress = (self._top - self._mean) * (1.0 if sure else 0.5)
+        return excess > max(floor, 0.5 * abs(self._mean), progress, 1e-12)
 
 
 @dataclass
-class LossDivergence(Detector):
+class LossDivergence(Tuned):
     """Medians of blocks of 10 steps, against the start and the best so far."""
 
     factor: float = 2.0
@@ -139,6 +142,7 @@ class LossDivergence(Detector):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._objective, self._optimizer = Changes("objective"), Changes("optimizer_started")
         self._blocks, self._targets = Blocks(10), Targets()
         self._first: float | None = None

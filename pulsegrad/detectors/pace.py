@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from pulsegrad.detectors.tools import Blocks, ended, others, pairs
-from pulsegrad.parts import Detector
+from pulsegrad.detectors.tools import Blocks, Tuned, ended, others, pairs
 from pulsegrad.records import Finding, Kind
 from pulsegrad.text import count, duration, number
 from pulsegrad.window import Step, Window
@@ -28,7 +27,7 @@ class _Group:
 
 
 @dataclass
-class LrZero(Detector):
+class LrZero(Tuned):
     """Each parameter group is followed on its own."""
 
     steps: int = 20
@@ -56,6 +55,7 @@ class LrZero(Detector):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._groups: dict[str, _Group] = {}
         self._first: int | None = None
         self._samples: list[Step] = []
@@ -127,7 +127,7 @@ class LrZero(Detector):
 
 
 @dataclass
-class ThroughputDrop(Detector):
+class ThroughputDrop(Tuned):
     """Medians of blocks of steps, so that validation and checkpoints do not count."""
 
     factor: float = 2.0
@@ -146,6 +146,7 @@ class ThroughputDrop(Detector):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._blocks = Blocks()
         self._usual: deque[float] = deque(maxlen=200)
         self._slow: list[float] = []

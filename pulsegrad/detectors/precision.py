@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pulsegrad.detectors.course import Paced
-from pulsegrad.detectors.tools import Changes, ended, events, others, pairs
-from pulsegrad.parts import Detector
+from pulsegrad.detectors.tools import Changes, Tuned, ended, events, others, pairs
 from pulsegrad.records import Finding, Kind, ModelInfo
 from pulsegrad.text import number
 from pulsegrad.window import Step, Window
@@ -118,7 +117,7 @@ class UpdatesLost(Paced):
 
 
 @dataclass
-class LossScaleCollapse(Detector):
+class LossScaleCollapse(Tuned):
     """A loss scale that keeps halving."""
 
     floor: float = 1.0
@@ -137,6 +136,7 @@ class LossScaleCollapse(Detector):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._since: int | None = None
         self._peak, self._skips, self._open = 0.0, 0, False
 
@@ -196,6 +196,7 @@ class AdamEpsilon(Paced):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._optimizer = Changes("optimizer_started")
 
     def observe(self, window: Window) -> Iterator[Finding]:

@@ -17,6 +17,10 @@ SURE = 2
 MAYBE = -1
 """A verdict that confirms nothing, but dates the trouble if a later one does."""
 LAYERS = ("linear", "conv", "recurrent")
+_RANGES: dict[str, tuple[float, float]] = {
+    "factor": (1, math.inf),
+    **dict.fromkeys(("fraction", "ratio", "coefficient", "headroom", "spread"), (0, 1)),
+}
 
 
 def pairs(series: Series) -> Iterator[tuple[int, float]]:
@@ -48,7 +52,7 @@ def in_order(names: Iterable[str], model: ModelInfo) -> list[str]:
     """As ``named_modules()`` has them, with containers after the layers that they hold."""
     wanted = set(names)
     known = [info for info in model.modules if info.name in wanted]
-    known.sort(key=lambda info: not (info.parameters or info.role))
+    known.sort(key=lambda m: -math.inf if m.parameters or m.role else -m.name.count("."))
     return [info.name for info in known] + sorted(wanted - {info.name for info in known})
 
 
@@ -147,7 +151,18 @@ class Streaks:
         return confirmed, cleared
 
 
-class Placed(Detector):
+class Tuned(Detector):
+    """A detector whose settings are dataclass fields. It refuses those that are out of range."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least, most = _RANGES.get(name, (0, math.inf))
+            if type(value) in (int, float) and not least < value <= most:
+                limit = f" and at most {most}" if most < math.inf else ""
+                raise ValueError(f"{name} must be above {least}{limit}, not {value}.")
+
+
+class Placed(Tuned):
     """A detector that leaves muted modules out itself, so that they neither date nor lead a finding."""
 
     muted: Sequence[str] = ()

@@ -65,6 +65,7 @@ class UpdateRatio(Paced):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._first: int | None = None
         self._from_zero = False
         self._chance = 0.0
@@ -187,6 +188,7 @@ class WeightDrift(Paced):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._first: dict[str, float] = {}
         self._before: tuple[int, dict[str, float]] = 0, {}
 
@@ -264,6 +266,7 @@ class StaleSecondMoment(Sampled):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._optimizer = Changes("optimizer_started")
 
     def observe(self, window: Window) -> Iterator[Finding]:

@@ -20,6 +20,11 @@ def _merge(old: Finding, new: Finding) -> Finding:
         if new.modules and left:
             return replace(old, module=old.module if old.module in left else left[0], modules=left)
         return replace(old, resolved=True, last_step=last_step)
+    if (old.severity is Severity.INFO) != (new.severity is Severity.INFO):
+        # What is harmless neither dates nor reopens what is not.
+        if new.severity is Severity.INFO:
+            return old
+        return replace(new, id=old.id, caused_by=old.caused_by)
     leads = new.severity.rank > old.severity.rank or (
         new.severity is old.severity and (old.module is None or old.module in new.modules)
     )
