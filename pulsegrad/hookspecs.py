@@ -103,8 +103,10 @@ def pulsegrad_flush(run: Run, binding: object, urgent: bool) -> str | None:
 
 
 @hookspec
-def pulsegrad_run_finished(run: Run, binding: object) -> None:
+def pulsegrad_run_finished(run: Run, binding: object) -> str | None:
     """A run has ended, with ``run.status``. This is the last call for it.
+
+    Like ``pulsegrad_flush``, it may return a sentence on what could not be delivered.
 
     Runs: on ``close()`` or at exit, within a deadline; the sink's thread; ranks that record a run.
     """

@@ -17,6 +17,7 @@ from pulsegrad.coerce import arguments_for, coerce
 from pulsegrad.errors import SettingsError
 from pulsegrad.parts import Detector, Probe, Sink
 from pulsegrad.records import Kind
+from pulsegrad.say import say
 from pulsegrad.settings import Choice, Settings, environment_options
 from pulsegrad.text import describe, hint
 
@@ -238,17 +239,18 @@ class Plugins:
     def _refuse(self, group: str, name: str, wanted: bool) -> None:
         """Raise for an unknown name. Settings may stay for a plugin that is blocked or broken."""
         absent = [plugin for plugin in self.all if plugin.status != "loaded"]
-        absent += [] if self._discovers else [plugin for plugin, _ in _installed()]
+        unseen = [] if self._discovers else [plugin for plugin, _ in _installed()]
         advice = hint(name, self.offered(group))
-        if any(plugin.may_offer(name) for plugin in absent):
+        names = "; ".join(f"{p.name} ({p.error or 'switched off'})" for p in (*absent, *unseen))
+        if any(plugin.may_offer(name) for plugin in (*absent, *unseen)):
             return
-        if absent and not wanted and not advice.startswith("Did you mean"):
-            return
-        names = [f"{p.name} ({p.error or 'switched off'})" for p in absent]
-        raise SettingsError(
-            f"Unknown {group[:-1]} {name!r}. {advice}"
-            + (f" Plugins that are not loaded: {'; '.join(names)}" if absent else "")
-        )
+        if advice.startswith("Did you mean") or not (absent or (unseen and not wanted)):
+            raise SettingsError(
+                f"Unknown {group[:-1]} {name!r}. {advice}"
+                + (f" Plugins that are not loaded: {names}" if names else "")
+            )
+        if wanted:
+            say(f"{group[:-1]} {name!r} is left out: none of the loaded plugins offers it")
 
     def recipes(self, group: str, choice: Choice, names: Iterable[str] = ()) -> list[Recipe]:
         """What to build. Sinks are those in ``names``; other parts are on unless switched off."""

@@ -86,6 +86,7 @@ class WebhookSink(pug.Sink):
         self._waiting: dict[tuple[str, str, bool], News] = {}
         self._told: dict[tuple[str, str], int] = {}
         self._due, self._failures = 0.0, 0
+        self._problem: str | None = None
         self._lost: str | None = None
 
     def pulsegrad_finding(self, run: pug.Run, finding: pug.Finding, change: pug.Change) -> None:
@@ -103,10 +104,12 @@ class WebhookSink(pug.Sink):
         while self._waiting and self._due <= deadline:
             time.sleep(max(0.0, self._due - time.monotonic()))
             self._post()
+        if urgent and self._waiting:
+            return f"findings are still to be posted ({self._problem or 'rate limit'})"
         return self._lost
 
-    def pulsegrad_run_finished(self) -> None:
-        self.pulsegrad_flush(urgent=True)
+    def pulsegrad_run_finished(self) -> str | None:
+        return self.pulsegrad_flush(urgent=True)
 
     def _post(self) -> None:
         """Findings that came while the rate limit held share one post."""
@@ -130,7 +133,7 @@ class WebhookSink(pug.Sink):
             self._lost = f"a post was given up ({problem})" if problem else self._lost
             for key in keys:
                 del self._waiting[key]
-        self._due = time.monotonic() + pause
+        self._due, self._problem = time.monotonic() + pause, problem
 
 
 @pug.hookimpl

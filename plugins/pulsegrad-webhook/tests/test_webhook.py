@@ -77,6 +77,12 @@ def test_server_errors_are_retried_and_refusals_are_not(server):
     assert len(server.posts) == 4
 
 
+def test_a_post_that_waits_beyond_the_end_is_owned_up_to(server, tmp_path):
+    server.answers += [503]
+    train_into_a_nan(tmp_path, url=server.url, min_interval=60)
+    assert any("to be posted (HTTP 503)" in n.text for n in pug.load(dir=tmp_path).run.notes)
+
+
 def test_posts_keep_their_distance(server):
     sink = WebhookSink(server.url, min_interval=0.3)
     tell(sink, "first")
