@@ -1,5 +1,6 @@
 """Trainings with one fault each, in their numerics, gradients or wiring."""
 
+import itertools
 import os
 import socket
 
@@ -117,6 +118,16 @@ def one_layer_explodes():
     train(task, 200, clip=1.0, before=lambda step, _: factor.update(now=1000 if step == 123 else 1))
 
 
+@case("MLP", "grad_explosion", "0", onset=80)
+def small_share_of_the_norm_explodes():
+    task, use = spliced(1, depth=3)
+
+    def leap(step, optimizer):
+        use(lambda x: x.detach() + (x - x.detach()) * (150 if step == 80 else 1))(optimizer)
+
+    train(task, 200, clip=1.0, before=leap)
+
+
 @case("regression", "grad_explosion", "*", onset=200)
 def targets_in_the_wrong_unit():
     train(tasks.regression(), batch=batches(200, 200, lambda x, y: (x, 1000 * y)), clip=1.0)
@@ -135,6 +146,13 @@ def gate_anneals_the_gradient_away():
         use(lambda x: x.detach() + (x - x.detach()) * 0.85 ** max(0, step - 100))(optimizer)
 
     train(task, before=anneal)
+
+
+@case("MLP", "grad_vanishing", onset=100)
+def loss_scaled_away():
+    task, weight = tasks.mlp(), {"now": 1}
+    task.loss = lambda out, y: weight["now"] * F.cross_entropy(out, y)
+    train(task, 200, sgd(0.01), before=at(100, lambda _: weight.update(now=1e-7)))
 
 
 @case("MLP", "dead_module", "0|2")
@@ -163,6 +181,12 @@ def generator_detached():
 @case("policy gradient", "dead_module", "*")
 def reward_is_constant():
     loops.group_relative(200, reward=lambda guesses, y: torch.ones_like(guesses))
+
+
+@case("policy gradient", "dead_module", "*", onset=101)
+def rewards_stop_coming():
+    calls = itertools.count(1)
+    loops.group_relative(reward=lambda guesses, y: (guesses == y[:, None]) * (next(calls) <= 100))
 
 
 @case("LoRA", "dead_adapter", "*.layer.3.attention.self.value")
@@ -234,6 +258,13 @@ def scheduler_stepped_per_process():
 @case("policy gradient", "lr_zero")
 def rate_set_to_zero():
     loops.policy_gradient(lr=0.0)
+
+
+@case("MLP", "lr_zero", "2")
+def one_group_at_rate_zero():
+    task = tasks.mlp()
+    groups = [{"params": task.model[n].parameters(), "lr": 1e-3 * (n != 2)} for n in (0, 2, 4)]
+    train(task, 200, adam()(groups))
 
 
 @case("CNN", "eval_mode", onset=101)

@@ -8,6 +8,7 @@ from torch.optim import lr_scheduler as schedules
 from benchmarks.detection import loops, tasks
 from benchmarks.detection.case import case
 from benchmarks.detection.loops import adam, sgd, train
+from benchmarks.detection.planting import at
 
 
 def warm_up(steps, total=10**9):
@@ -83,6 +84,8 @@ PLAIN = {
     "reinforce": ("policy gradient", lambda: loops.policy_gradient(centred=False)),
     "reinforce_with_baseline": ("policy gradient", loops.policy_gradient),
     "group_relative_zero_loss": ("policy gradient", loops.group_relative),
+    "q_learning_huber": ("Q-learning", loops.q_learning),
+    "q_learning_squared": ("Q-learning", lambda: loops.q_learning(sync=50, loss=F.mse_loss)),
     "lora_with_a_zero_factor": ("LoRA", lambda: train(tasks.lora(), 200, adam(1e-3), warm_up(20))),
     "huge_pretrained_activations": (
         "LoRA",
@@ -167,3 +170,74 @@ def autoencoder():
         ),
         800,
     )
+
+
+@case("MLP")
+def zero_head_under_a_long_warm_up():
+    task = tasks.mlp(depth=3)
+    for parameter in task.model[-1].parameters():
+        nn.init.zeros_(parameter)
+    train(task, 200, adam(1e-4), warm_up(10_000))
+
+
+@case("transformer")
+def young_queries_and_keys():
+    from transformers import BertConfig, BertForMaskedLM
+
+    width = tasks.SIZE["width"]
+    config = BertConfig(
+        vocab_size=128,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+    )
+    task = tasks.characters(tasks.Logits(BertForMaskedLM(config)), length=16)
+
+    def masked(step, x, _):
+        hidden = torch.rand(x.shape) < 0.15
+        hidden[0, 0] = True
+        return x.masked_fill(hidden, 0), x.masked_fill(~hidden, -100)
+
+    train(task, 200, adam(1e-3), warm_up(20, 200), batch=masked, clip=1.0)
+
+
+@case("regression")
+def targets_in_the_hundred_thousands():
+    task = tasks.regression(raw=True)
+    task.y = 1000 * task.y
+    train(task, 1000, adam(1e-2))
+
+
+@case("regression")
+def linear_model_takes_large_steps():
+    x = tasks.table("digits")[0]
+    train(tasks.Task(nn.Linear(64, 64), x, 20 * x, F.mse_loss), 300, adam(0.1))
+
+
+@case("MLP")
+def fine_tune_on_single_examples():
+    task = loops.pretrained(tasks.mlp())
+    task.batch_size = 1
+    train(task, 500, adam(1e-5))
+
+
+@case("regression")
+def fine_tune_with_nothing_left_to_learn():
+    task = tasks.regression()
+    task.loss = F.l1_loss
+    train(loops.pretrained(task, lr=0.05), 300, adam(1e-6))
+
+
+@case("CNN")
+def batch_norm_frozen_late():
+    task = tasks.cnn()
+    norms = nn.ModuleList(module for module in task.model if isinstance(module, nn.BatchNorm2d))
+    train(task, 200, before=at(120, lambda _: norms.eval().requires_grad_(False)))
+
+
+@case("regression")
+def adam_clips_a_large_loss():
+    task = tasks.regression(raw=True)
+    task.loss = lambda out, y: F.mse_loss(out, y, reduction="sum")
+    train(task, 300, adam(3e-3), clip=1.0)

@@ -1,5 +1,7 @@
 """Training loops with the places where faults are planted. None of them mentions a detector."""
 
+import copy
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -111,6 +113,34 @@ def policy_gradient(steps=200, centred=True, lr=3e-3, before=None):
         optimizer.zero_grad()
         (-(chosen * weights).mean()).backward()
         optimizer.step()
+
+
+def q_learning(steps=1500, sync=150, loss=F.smooth_l1_loss):
+    """From a buffer of random play. The values, and the loss with them, grow for as long as it runs."""
+    states, actions, up = _cart_pole(lambda state: torch.zeros(len(state), 2), carts=64)
+    now, action, then, alive = (t[up[:-1]] for t in (states[:-1], actions[:-1], states[1:], up[1:]))
+    values = tasks.stack(4, 2)
+    target, optimizer = copy.deepcopy(values), torch.optim.Adam(values.parameters(), 1e-3)
+    for step in range(1, steps + 1):
+        rows = torch.randint(len(now), (32,))
+        with torch.no_grad():
+            wanted = 1 + 0.99 * alive[rows] * target(then[rows]).amax(1)
+        optimizer.zero_grad()
+        loss(values(now[rows]).gather(1, action[rows, None])[:, 0], wanted).backward()
+        optimizer.step()
+        if step % sync == 0:
+            target.load_state_dict(values.state_dict())
+
+
+def pretrained(task, steps=600, lr=0.1):
+    """Trained by hand, with no optimizer, so that the run begins with the fine-tune."""
+    parameters, batches = list(task.model.parameters()), task.batches()
+    for _ in range(steps):
+        x, y = next(batches)
+        grads = torch.autograd.grad(task.loss(task.model(x), y), parameters)
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.data.sub_(lr * grad)
+    return task
 
 
 def group_relative(steps=300, reward=lambda guesses, y: guesses == y[:, None]):

@@ -146,6 +146,13 @@ def rate_jumps_mid_run():
     train(tasks.mlp(), 400, sgd(), before=at(200, set_rate(3.0)))
 
 
+@case("MLP", "loss_divergence")
+def loss_negated():
+    task = tasks.mlp(depth=3)
+    task.loss = lambda out, y: -F.cross_entropy(out, y)
+    train(task)
+
+
 @case("MLP", "loss_plateau")
 def labels_shuffled_apart():
     train(tasks.mlp(), batch=lambda _, x, y: (x, y[torch.randperm(len(y))]))

@@ -163,7 +163,8 @@ class ActivationCollapse(Paced):
             signal="The last layer's variation between examples is under `spread` of its size and "
             "a "
             "tenth of its own peak, or under 1/200 of `spread`, for 25 steps.",
-            look_alikes="Layers that are constant by design, and a head that begins at zero. "
+            look_alikes="Layers that are constant by design, a head that begins at zero, and a model "
+            "that learns the frequencies of its classes or tokens in its first 500 steps. "
             "Outputs that share a large offset, as values and raw targets do, are `info`.",
             remedy="Check that the inputs differ, and that the loss has no constant solution, as "
             "when a stop-gradient or the negatives are missing.",
@@ -179,8 +180,10 @@ class ActivationCollapse(Paced):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._peak: dict[str, float] = {}
+        self._first = 0
 
-    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, bool]:
+    def judge(self, step: Step, model: ModelInfo) -> Mapping[str, int]:
+        self._first = self._first or step.number
         spreads, sizes, verdicts = step.modules("act_spread"), step.modules("act_max"), {}
         for info in model.modules:
             if (
@@ -196,7 +199,20 @@ class ActivationCollapse(Paced):
         collapsed = not spreads.get(ROOT, 0.0) > 5 * self.spread
         for name in reversed(verdicts):
             verdicts[name] = collapsed = collapsed and verdicts[name]
+        if any(verdicts.values()) and self._learns_the_prior(step):
+            return {
+                n: bad and (spreads[n] < self.spread / 200 or MAYBE) for n, bad in verdicts.items()
+            }
         return verdicts
+
+    def _learns_the_prior(self, step: Step) -> bool:
+        """A young model first learns how common each answer is, and gives that for every input."""
+        progress, outputs = self.course.at(step.number), self.targets.at(step.number)
+        if outputs.classifies and outputs.chance:
+            gained = progress.loss < 0.95 * outputs.chance
+        else:
+            gained = 0.4 < progress.loss_left < 0.95
+        return gained and step.number - self._first < 500
 
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
         spread = step.modules("act_spread")[names[0]]

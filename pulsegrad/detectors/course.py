@@ -24,7 +24,7 @@ class Outputs:
     """Chance is the logarithm of a number of classes."""
     size: float = 0.0
     variation: float | None = None
-    """Between examples, in the outputs' own unit."""
+    """Between examples, in the outputs' own unit. It falls slowly, since a batch may be short."""
     reaching: bool = False
     """Outputs have grown manyfold, towards targets that are large or far from zero."""
     moving: bool = False
@@ -69,7 +69,7 @@ class Targets:
         return Outputs(
             chance,
             size=size,
-            variation=None if spread is None else spread * last,
+            variation=None if spread is None else max(spread * last, 0.8 * (before.variation or 0)),
             reaching=reaching,
             moving=size > 1.5 * max(self.first_loss, math.sqrt(2 * self.first_loss)),
         )

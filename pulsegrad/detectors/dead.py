@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -146,6 +146,11 @@ class Watch:
         return found
 
 
+def _in_use(names: Iterable[str]) -> list[str]:
+    """Less the pooler, which Hugging Face encoders carry whether or not the task reads it."""
+    return [name for name in names if "pooler" not in name.split(".")]
+
+
 def _how(silence: Silence) -> str:
     if silence.zero:
         return "has had a gradient of exactly zero"
@@ -198,7 +203,8 @@ class DeadModule(Placed):
         for step, clock, due in self._watch.follow(window, self._adapters):
             histories = self._watch.modules
             if self._told and not any(
-                name in histories and histories[name].silence for name in self._told
+                name in histories and histories[name].silence
+                for name in _in_use(self._told) or self._told
             ):
                 self._told.clear()
                 yield ended(self.name, step)
@@ -225,7 +231,7 @@ class DeadModule(Placed):
         return {name: silence for name, silence in dead.items() if self.hears(name)}
 
     def _finding(self, step: int, dead: dict[str, Silence], model: ModelInfo) -> Finding:
-        names = [name for name in dead if "pooler" not in name.split(".")]
+        names = _in_use(dead)
         cut = [name for name in names if dead[name].zero or dead[name].ran]
         module = last_to_run(cut or names or list(dead), model)  # Nearest to the cut.
         silence = dead[module]

@@ -51,7 +51,8 @@ class GradExplosion(Tuned):
             "grad_explosion",
             "The gradient norm, taken before clipping, is far above its own history.",
             signal="One step at `factor` times the usual norm, `sigma` deviations above it in log "
-            "terms and 3 times the recent peak; or twice that peak, with one module at 3 times `factor` "
+            "terms and 3 times the recent peak; or twice that peak and half of `factor`, "
+            "with one module at 3 times `factor` "
             "while the others are calm; or a climb to 1,000 times its lowest level. Losses "
             "that are not supervised get 3 times the room.",
             look_alikes="Tiny batches widen the deviation. Short batches and newly thawed layers "
@@ -123,8 +124,8 @@ class GradExplosion(Tuned):
         margin = max(math.log(self.factor), self.sigma * math.sqrt(self._variance))
         if self._seen < _SETTLED:
             # A very small first loss may be an easy batch of a model that is trained already.
-            opening = 7000 if self._course.first < 0.1 else 7
-            least = math.log(self.factor * (opening if self._seen < 5 else 2))
+            at_first, later = (7000, 20) if self._course.first < 0.1 else (7, 2)
+            least = math.log(self.factor * (at_first if self._seen < 5 else later))
             return level > max(self._peak + least, self._mean + margin)
         if level > self._mean + margin and level > self._peak + math.log(3):
             return level > self._peak + math.log(10) or not self._hard_batch(step)
@@ -142,8 +143,9 @@ class GradExplosion(Tuned):
         return _row(table, step), _row(table, self._calm_step) or _row(*self._before)
 
     def _leaps_alone(self, step: int, level: float, table: Table) -> bool:
-        """A module with a small share of the norm can explode and only double the total."""
-        if level < self._peak + _DOUBLE or self._seen < _SETTLED or self._hard_batch(step):
+        """A module with a small share of the norm can explode without setting off the test of the total."""
+        high = level > self._peak + _DOUBLE and level > self._mean + math.log(self.factor) - _DOUBLE
+        if not high or self._seen < _SETTLED or self._hard_batch(step):
             return False
         now, before = self._rows(step, table)
         # Only the modules that make up the total count: faint ones swing widely.
@@ -172,7 +174,7 @@ class GradExplosion(Tuned):
             return None
         usual = math.exp(min(self._mean, self._early))
         names = _blame(now, before, norm / math.exp(self._mean), model)
-        climbed = norm < 10 * math.exp(self._peak) and self._calm_step > self._ordinary + 5
+        climbed = norm < 2 * math.exp(self._peak) and self._calm_step > self._ordinary + 5
         place = f", led by `{names[0]}`" if names else ""
         if len(names) == len(now) > 1:
             place = f", in all modules and most in `{names[0]}`"

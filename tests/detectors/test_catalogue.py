@@ -30,6 +30,13 @@ HEALTHY = [
     "thawing_the_backbone",
     "head_at_a_higher_rate",
     "step_schedule",
+    "q_learning_squared",
+    "zero_head_under_a_long_warm_up",
+    "targets_in_the_hundred_thousands",
+    "linear_model_takes_large_steps",
+    "fine_tune_with_nothing_left_to_learn",
+    "batch_norm_frozen_late",
+    "adam_clips_a_large_loss",
 ]
 
 

@@ -45,6 +45,21 @@ def test_symptoms_fold_under_the_root_cause_but_what_came_before_a_nan_does_not(
     }
 
 
+def test_a_late_effect_does_not_head_the_cause_that_led_to_it():
+    explains = {"decay": ("collapse",), "collapse": ("still",), "still": ("decay",)}
+    ledger = Ledger({name: Kind(name, "", explains=kinds) for name, kinds in explains.items()})
+    steps = {"decay": 50, "collapse": 50, "still": 250}
+    ledger.add(Finding(kind, "warning", step, "") for kind, step in steps.items())
+    assert [f.kind for f in ledger.findings if f.caused_by is None] == ["decay"]
+
+
+def test_what_is_harmless_neither_dates_nor_reopens_a_warning():
+    harmless = Finding("a", "info", 1, "", module="pooler")
+    over = Finding("a", "info", 90, "", resolved=True)
+    (found,) = after(harmless, Finding("a", "warning", 70, "", module="m"), over, harmless).values()
+    assert (found.step, found.modules, found.resolved) == (70, ("m",), True)
+
+
 def test_sinks_hear_of_opening_changing_and_resolving():
     ledger, heard = Ledger({}), []
     for severity, resolved in (
