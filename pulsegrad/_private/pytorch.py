@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from importlib import import_module
+from types import CodeType
 from typing import Any
 
 import torch
@@ -64,6 +65,20 @@ if torch.distributed.is_available():
 _compiled: Any = _find(
     "torch._dynamo.convert_frame", "input_codes", "compiled models are not recognised", None
 )
+frame_compiler: Callable[[], object] = _find(
+    "torch._C._dynamo.eval_frame",
+    "get_eval_frame_callback",
+    "each step costs a little more",
+    lambda: True,
+)
+"""Something if this thread is inside a compiled function, where each new frame may be compiled."""
+skip_code: Callable[[CodeType], None] = _find(
+    "torch._dynamo.eval_frame",
+    "skip_code",
+    "a compiled step may get one more graph",
+    lambda _: None,
+)
+"""Keeps a function from being compiled by itself. Its caller's graph may still take it in."""
 
 
 def hidden_from_modes() -> AbstractContextManager[Any]:
@@ -195,6 +210,11 @@ def _inner_function(name: str) -> Any:
 
 NORM_CLIPPING = _inner_function("clip_grads_with_norm_")
 VALUE_CLIPPING = _inner_function("clip_grad_value_")
+
+
+def is_flattened(parameter: Tensor) -> bool:
+    """Whether FSDP1 has made it a shard, with nothing public to say so."""
+    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
 
 
 def default_store() -> Any:

@@ -51,6 +51,9 @@ class Host(Protocol):
     def group_changed(self, ending: bool) -> None:
         """The default process group has been made, or is about to be destroyed."""
 
+    def drain(self) -> None:
+        """Wait until the worker has taken every step so far."""
+
     def note(self, note: Note) -> None:
         """Say something about all runs."""
 
@@ -86,6 +89,14 @@ def _reinitialised(track: Track) -> bool:
     return torch.equal(now, start) or (
         len(now) >= 32 and float(torch.cosine_similarity(now, then, dim=0)) < 0.3
     )
+
+
+def _rightful(holders: Sequence[Track], ids: Set[int]) -> list[Track]:
+    """Models may share a part. One that holds all the parameters ousts those trained earlier."""
+    shares = {track: len(ids & track.layout.owners.keys()) for track in holders}
+    best = max(reversed(holders), key=shares.__getitem__)
+    whole = all(ids & track.layout.owners.keys() <= best.reach for track in holders)
+    return [best, *(t for t in holders if t is not best and not (whole and t.count))]
 
 
 class Adoption:
@@ -160,13 +171,13 @@ class Adoption:
         for track in alive if not named else ():
             track.refresh()
         holders = named or [track for track in alive if not ids.isdisjoint(track.layout.owners)]
-        if self.automatic:  # Models may share a part.
-            holders.sort(key=lambda track: -len(ids & track.layout.ids))
+        if not named and len(holders) > 1:
+            holders = _rightful(holders, ids)
         holders = holders or [track for track in alive if not ids.isdisjoint(track.layout.ids)][:1]
-        if self.automatic and holders and (named or not self._is_new_model(optimizer, holders)):
-            holders = self._reconsider(holders[0], optimizer, ids)
-        elif self.automatic:
+        if self.automatic and not named and (not holders or self._is_new_model(optimizer, holders)):
             holders = self._discover(optimizer)
+        elif self.automatic and len(holders) == 1:
+            holders = self._reconsider(holders[0], optimizer, ids)
         for track in holders:
             track.shares_optimizer = len(holders) > 1
             self._meet(track, optimizer, ids)
@@ -238,11 +249,12 @@ class Adoption:
             for key, m in track.members.items()
             if m.met and (key != id(optimizer) or not m.optimizer())
         ]
-        if any(not ids.isdisjoint(member.ids) for member in others):
-            if track.numbering.restarts() or _reinitialised(track):
-                self.remove(track)
-                self._host.ended(track)
-                return self._discover(optimizer)
+        again = any(not ids.isdisjoint(member.ids) for member in others)
+        if track.numbering.restarts(again) or (again and _reinitialised(track)):
+            self.remove(track)
+            self._host.ended(track)
+            return self._discover(optimizer)
+        if again:
             return [track]
         since = track.after if track.count > 1 else 0
         own = self._passes.pending(ids, since) if graph_task() == -1 else []

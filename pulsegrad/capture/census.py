@@ -52,9 +52,8 @@ class Census:
 def defer(tray: Tray, track: Track, before: bool = False) -> None:
     """Take a census of the trainable weights."""
     layout, sharding = track.layout, track.sharding
-    parameters = [
-        p for p in track.parameters(track.latest and track.latest.stepped) if p.requires_grad
-    ]
+    stepped = track.latest.stepped if track.latest else None
+    parameters = [p for p in track.parameters(stepped) if p.requires_grad]
     if sharding.unsupported or not parameters:
         return
     counted = [p if sharding.split and id(p) in sharding.shared else None for p in parameters]

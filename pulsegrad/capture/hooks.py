@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as modules
 
-from pulsegrad._private.pytorch import HOOK_CHECK, forget_forward_hook
+from pulsegrad._private.pytorch import HOOK_CHECK, forget_forward_hook, skip_code
+from pulsegrad.capture.patches import apart
 from pulsegrad.swap import swap
 
 if TYPE_CHECKING:
@@ -57,12 +58,17 @@ class ForwardHooks:
     def _give_way(self, check: Callable[[], object]) -> object:
         """A compiled module is about to run, and must neither trace our hooks nor warn of them."""
         if not torch.compiler.is_compiling():
-            for track in self._tracks:
-                track.compiled = True
-                if sample := track.sample:
-                    sample.forward = sample.operations = None
-            self.remove()
+            apart(self._stand_down)
         return check()
+
+    skip_code(_give_way.__code__)
+
+    def _stand_down(self) -> None:
+        for track in self._tracks:
+            track.compiled = True
+            if sample := track.sample:
+                sample.forward = sample.operations = None
+        self.remove()
 
     def _before(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling():

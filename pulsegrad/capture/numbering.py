@@ -48,14 +48,12 @@ class Numbering:
         trainer: object | None = self._trainer()
         return trainer
 
-    def restarts(self) -> bool:
+    def restarts(self, same_parameters: bool) -> bool:
         """Whether a trainer has begun to count again, which makes this another training."""
         trainer = trainers.find_trainer()
-        return (
-            self._begun
-            and trainer is not None
-            and trainers.steps_done(trainer) == 0 < self.last - 1
-        )
+        if trainer is None or not self._begun or (trainer is self.trainer and not same_parameters):
+            return False
+        return trainers.steps_done(trainer) == 0 < self.last - 1
 
     def meet(self, optimizer: Optimizer) -> None:
         """An optimizer is about to take its first step in this run."""

@@ -31,6 +31,7 @@ _DORMANT = 50
 """After this many steps of other optimizers, graphs are no longer searched for a model."""
 _THOROUGH = 16
 """For this many steps of a run, graphs are walked whole: they may reach a model not yet known."""
+_BY_VALUE = "gradient norms are taken after clipping by value, which runs inside compiled code"
 
 
 class _Step:
@@ -66,7 +67,7 @@ class Observer:
         self._hooks = ForwardHooks(lambda: self.on and not self._thread.paused)
         self.adoption = Adoption(host, self._plans, self._hooks, self.passes)
         self._steps = 0
-        self._searches = 0
+        self._search = origin.Search()
         self._stride: Stride | None = None
         self._ceiling = -math.inf
         self._undo = patches.install(self)
@@ -89,14 +90,24 @@ class Observer:
         """Whether an optimizer may be running our hooks."""
         return self._thread.step is not None
 
+    def pause(self, change: int) -> None:
+        """Begin a pause of this thread with 1, and end it with -1."""
+        self._thread.paused = max(0, self._thread.paused + change)
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """What this thread does meanwhile is no part of training."""
-        self._thread.paused += 1
+        self.pause(1)
         try:
             yield
         finally:
-            self._thread.paused -= 1
+            self.pause(-1)
+
+    def before_cuda_graph(self) -> None:
+        """A copy by the worker would spoil the capture, so it is left with nothing to copy."""
+        if self.on:
+            self._host.note(Note("coverage", "cuda graph", "CUDA graphs run unobserved"))
+            self._host.drain()
 
     def _guarded(self, work: Callable[..., T], *arguments: Any) -> T | None:
         if not self.on or self._thread.paused:
@@ -174,27 +185,15 @@ class Observer:
         if len(roots) == 1 and (supervised := objective.supervised_loss(roots[0])) is not None:
             item.terms = objective.terms(supervised)
         if type(loss) is float:
-            self._search(item, roots, math.isfinite(loss), awake)
+            # Attention over padding makes NaNs that the loss leaves out.
+            masked = not awake or any(track.attends or track.slow for track in awake)
+            item.origin = self._search.look(roots, loss, masked)
         reached = [track for track in tracks if not item.reach.isdisjoint(track.reach)]
         concerned = [track for track in reached or awake if track.sample]
         for track in tracks:
             first = partial(self._is_first, track, item) if track in concerned else None
             track.before_backward(roots, first)
         return item, concerned
-
-    def _search(
-        self, item: Pass, roots: list[graph.Node], finite: bool, awake: list[Track]
-    ) -> None:
-        """Find where a NaN was born, for the first few passes of a streak."""
-        if finite:
-            # Attention over padding makes NaNs that the loss leaves out.
-            masked = not awake or any(track.attends or track.slow for track in awake)
-            if not masked or not origin.hides_nan(roots):
-                self._searches = 0
-                return
-        self._searches += 1
-        if self._searches <= 3:
-            item.origin = origin.find(roots)
 
     def _is_first(self, track: Track, item: Pass) -> bool:
         if item.reach.isdisjoint(track.reach):  # FSDP hides the parameters from the graph.
@@ -220,12 +219,15 @@ class Observer:
 
     # Clipping and scaling
 
-    @contextmanager
-    def clipping(self, parameters: list[Tensor], max_norm: Any, total: Any) -> Iterator[None]:
-        """Around a call that clips these parameters' gradients."""
+    def clip(
+        self, work: Callable[[list[Tensor]], T], given: Any, max_norm: Any = None, total: Any = 0.0
+    ) -> T:
+        """Let ``work`` clip the gradients of the parameters that it was given."""
+        parameters = [given] if isinstance(given, Tensor) else list(given)
         clip = self._guarded(self._before_clip, parameters, max_norm, total)
-        yield
+        result = work(parameters)
         self._guarded(self._after_clip, clip, parameters)
+        return result
 
     def _before_clip(self, parameters: list[Tensor], max_norm: Any, total: Any) -> Clip | None:
         if any(track.count and not track.reads for track in self.adoption.tracks):
@@ -241,6 +243,19 @@ class Observer:
         if clip:
             self._clips.after(clip, parameters)
         self.passes.accept_changes()
+
+    def _notice_compiled_clip(self) -> None:
+        if (late := self.traced.clip) is not None:
+            self.traced.clip = None
+            if clip := self._before_clip(*late):
+                clip.read_late = True
+        if self.traced.by_value:
+            self._host.note(Note("coverage", "clipping", _BY_VALUE))
+
+    def before_unscale(self) -> None:
+        """Before ``GradScaler.unscale_``."""
+        if self.traced.clip is not None:
+            self._guarded(self._notice_compiled_clip)
 
     def unscaled(self, scaler: Any, optimizer: Any) -> None:
         """After ``GradScaler.unscale_``."""
@@ -322,11 +337,8 @@ class Observer:
             self._route(step)
         step.read = True
         optimizer, passes, tracks = step.optimizer, self.passes, self.adoption.tracks
+        self._notice_compiled_clip()
         scale = self.scaling.take(optimizer, skipped)
-        if (late := self.traced.clip) is not None:
-            self.traced.clip = None
-            if clip := self._before_clip(*late):
-                clip.read_late = True
         for track in step.tracks:
             member = track.members[id(optimizer)]
             others = [other.reach for other in tracks if other is not track]

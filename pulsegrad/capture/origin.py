@@ -157,6 +157,21 @@ def find(roots: Sequence[graph.Node]) -> Origin:
     return Origin("forward", graph.operation(node), anchor, number - use, len(earlier) == len(uses))
 
 
+class Search:
+    """Finds where a NaN was born, for the first few passes of a streak."""
+
+    def __init__(self) -> None:
+        self._streak = 0
+
+    def look(self, roots: Sequence[graph.Node], loss: float, masked: bool) -> Origin | None:
+        """``masked`` if a finite loss may be hiding one."""
+        if math.isfinite(loss) and not (masked and hides_nan(roots)):
+            self._streak = 0
+            return None
+        self._streak += 1
+        return find(roots) if self._streak <= 3 else None
+
+
 def name(origin: Origin, layout: Layout, known: Map | None) -> tuple[str, list[str]]:
     """Where an origin is, and its modules: the likeliest first."""
     owner = layout.owners.get(origin.anchor or 0)

@@ -5,9 +5,10 @@ Nothing is attached to a model or an optimizer, so both can still be copied, sav
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,86 +24,116 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 _uncompiled: Callable[[Function], Function] = torch.compiler.disable
+apart = _uncompiled(lambda work, *arguments: work(*arguments))
+"""Calls our own code out of the compiler's sight."""
+
+
+def _around(original: Function, wrapper: Function) -> Function:
+    """A wrapper that is never compiled. What torch calls within it still is, as it would be."""
+    result: Function = torch.compiler.disable(wraps(original)(wrapper), recursive=False)
+    return result
 
 
 class Traced:
     """Where compiled code leaves word of a clipping, since a call would break its graph."""
 
     clip: tuple[list[Tensor], float, Tensor] | None = None
-
-
-def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    by_value = False
 
 
 def _backward(observer: Observer, original: Function) -> Function:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if not observer.enter_backward(tensors, args, kwargs):
+        call = apart if pytorch.frame_compiler() else operator.call
+        if not call(observer.enter_backward, tensors, args, kwargs):
             return original(tensors, *args, **kwargs)
         try:
             return original(tensors, *args, **kwargs)
         finally:
-            observer.leave_backward()
+            call(observer.leave_backward)
 
-    return _uncompiled(wraps(original)(backward))
+    return _around(original, backward)
 
 
 def _clip_by_norm(observer: Observer, original: Function) -> Function:
     traced = observer.traced
 
-    @_uncompiled
-    def eagerly(parameters: list[Tensor], max_norm: float, total: Tensor, *rest: Any) -> Any:
-        with observer.clipping(parameters, max_norm, total):
-            return original(parameters, max_norm, total, *rest)
-
     def clip(parameters: Any, max_norm: float, total_norm: Tensor, foreach: Any = None) -> Any:
-        parameters = _listed(parameters)
         if not torch.compiler.is_compiling():
-            return eagerly(parameters, max_norm, total_norm, foreach)
+            work = partial(original, max_norm=max_norm, total_norm=total_norm, foreach=foreach)
+            return apart(observer.clip, work, parameters, max_norm, total_norm)
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         traced.clip = parameters, max_norm, total_norm
         return original(parameters, max_norm, total_norm, foreach)
 
+    pytorch.skip_code(clip.__code__)
     return clip
 
 
 def _clip_by_value(observer: Observer, original: Function) -> Function:
-    def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return original(parameters, *args, **kwargs)
-        with observer.clipping(parameters := _listed(parameters), None, 0.0):
-            return original(parameters, *args, **kwargs)
+    traced = observer.traced
 
+    def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return apart(
+                observer.clip, lambda listed: original(listed, *args, **kwargs), parameters
+            )
+        traced.by_value = True
+        return original(parameters, *args, **kwargs)
+
+    pytorch.skip_code(clip.__code__)
     return clip
 
 
 def _unscale(observer: Observer, original: Function) -> Function:
     def unscale_(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        apart(observer.before_unscale)
         result = original(self, optimizer, *args, **kwargs)
-        observer.unscaled(self, optimizer)
+        apart(observer.unscaled, self, optimizer)
         return result
 
-    return _uncompiled(wraps(original)(unscale_))
+    return _around(original, unscale_)
 
 
 def _scaler_step(observer: Observer, original: Function) -> Function:
     def step(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        steps = observer.enter_scaler(self)
+        steps = apart(observer.enter_scaler, self)
         try:
             result = original(self, optimizer, *args, **kwargs)
-            observer.after_scaler(optimizer, steps)
+            apart(observer.after_scaler, optimizer, steps)
         finally:
             observer.scaling.stepping = None
         return result
 
-    return _uncompiled(wraps(original)(step))
+    return _around(original, step)
 
 
 def _scaler_update(observer: Observer, original: Function) -> Function:
     def update(self: GradScaler, *args: Any, **kwargs: Any) -> Any:
-        observer.scaling.forget(self)
+        apart(observer.scaling.forget, self)
         return original(self, *args, **kwargs)
 
-    return _uncompiled(wraps(original)(update))
+    return _around(original, update)
+
+
+def _capture_begin(observer: Observer, original: Function) -> Function:
+    def capture_begin(
+        self: Any, pool: Any = None, capture_error_mode: str = "global", *args: Any, **kwargs: Any
+    ) -> Any:
+        if capture_error_mode == "global":  # torch.compile uses another, for parts of a step.
+            observer.before_cuda_graph()
+        result = original(self, pool, capture_error_mode, *args, **kwargs)
+        observer.pause(1)
+        return result
+
+    return wraps(original)(capture_begin)
+
+
+def _capture_end(observer: Observer, original: Function) -> Function:
+    def capture_end(*args: Any, **kwargs: Any) -> Any:
+        observer.pause(-1)
+        return original(*args, **kwargs)
+
+    return wraps(original)(capture_end)
 
 
 def _group_setter(observer: Observer, original: Function) -> Function:
@@ -131,6 +162,8 @@ def install(observer: Observer) -> ExitStack:
     patch(GradScaler, "unscale_", _unscale)
     patch(GradScaler, "step", _scaler_step)
     patch(GradScaler, "update", _scaler_update)
+    patch(torch.cuda.CUDAGraph, "capture_begin", _capture_begin)
+    patch(torch.cuda.CUDAGraph, "capture_end", _capture_end)
     if torch.distributed.is_available():
         patch(torch.distributed.distributed_c10d, pytorch.GROUP_SETTER, _group_setter)
     _Hooks.point_at(observer)

@@ -20,6 +20,7 @@ DEADLINE = 10.0
 """Seconds for which rank 0 holds a step back for another rank's part."""
 _CENSUS = ("owners", "squares", "elements")
 _LOCAL = "gradient norms of a sharded model are in rank 0's run alone"
+_APART = "other ranks hold different weights, so gradient and weight norms are rank 0's alone"
 
 
 def _censuses(batch: Batch) -> list[Census]:
@@ -157,6 +158,8 @@ class Leader:
             if step < 0:  # Ranks that start apart hold different parts, or different models.
                 alike = {r for r, c in taken.items() if np.array_equal(c.elements, own.elements)}
                 self._replicas = set(taken) if self._sharding.replicated else alike
+                if taken.keys() - self._replicas and not self._sharding.split:
+                    self._note(Note("coverage", "gradients", _APART))
             elif replicas := self._replicas & taken.keys():
                 gaps = [
                     (gap, place, r) for r in replicas for place, gap in own.differences(taken[r])

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pulsegrad._private.pytorch import is_flattened
 from pulsegrad.capture.norms import is_distributed
-
-_FOREIGN = {"FullyShardedDataParallel": "FSDP1", "DeepSpeedEngine": "DeepSpeed"}
 
 
 def in_group() -> bool:
@@ -61,7 +60,8 @@ class Sharding:
         self.rank, self.ranks = rank_and_size()
         types = {type(module).__name__ for root in roots for module in root.modules()}
         self.replicated = "DistributedDataParallel" in types
-        scheme = next((name for key, name in _FOREIGN.items() if key in types), None)
+        scheme = "DeepSpeed" if "DeepSpeedEngine" in types else None
+        scheme = "FSDP1" if any(map(is_flattened, parameters)) else scheme
         known: dict[Any, list[int]] = {}
         for parameter in parameters:
             holders = [0]

@@ -154,7 +154,7 @@ class Track:
     def _share(self, optimizer: Optimizer) -> list[Tensor]:
         """An optimizer's parameters, as far as they are this run's."""
         found = parameters_of(optimizer)
-        return [p for p in found if id(p) in self.layout.ids] if self.shares_optimizer else found
+        return [p for p in found if id(p) in self.reach] if self.shares_optimizer else found
 
     def before_backward(
         self, roots: Sequence[graph.Node], first: Callable[[], bool] | None

@@ -156,6 +156,9 @@ class Runtime:
         for recording in self._recordings:
             recording.leave_group(deadline)
 
+    def drain(self) -> None:
+        self.worker.drain(time.monotonic() + 5)
+
     def stepped(self, recording: Recording, number: int, first: bool) -> None:
         """On the training thread, after each step of any run."""
         self.latest = recording

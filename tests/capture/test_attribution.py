@@ -54,6 +54,14 @@ def folds_that_share_a_backbone(truth):
 
 
 @loop
+def watched_model_that_takes_in_an_earlier_one(truth):
+    backbone = mlp()
+    for run, model in enumerate([backbone, nn.Sequential(backbone, nn.Linear(3, 3))]):
+        pug.watch(model)
+        plain(truth, model, run=run)
+
+
+@loop
 def folds_that_reload_their_start(truth):
     model = mlp()
     start = copy.deepcopy(model.state_dict())
@@ -93,6 +101,21 @@ def gan_in_one_module_with_closures(truth):
                 truth.add(loss, both[run], run=run)
 
             optimizer.step(closure)
+
+
+@loop
+def third_optimizer_over_both_models(truth):
+    maker, judge = nn.Linear(8, 8), mlp()
+    make, tell = Adam(maker.parameters()), Adam(judge.parameters())
+    joint = Adam([*maker.parameters(), *judge.parameters()])
+    for _ in range(4):
+        update(truth, maker, make, [loss_of(lambda x: judge(maker(x)))])
+        update(truth, judge, tell, [loss_of(judge)], 1)
+        joint.zero_grad()
+        (loss := loss_of(lambda x: judge(maker(x)))).backward()
+        truth.add(loss, maker)
+        truth.add(loss, judge, run=1)
+        joint.step()
 
 
 @loop
@@ -271,6 +294,38 @@ def test_compiling_in_mid_run_meets_no_hook():
         compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
         train(6, compiled, optimizer=optimizer)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_compiled_step_with_a_scaler_is_compiled_as_it_would_be(passes):
+    def fit():
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model, scaler, truth = mlp(), torch.amp.GradScaler("cpu"), Truth()
+        optimizer = Adam(model.parameters())
+
+        @torch.compile(backend="eager")
+        def step(x, y):
+            if passes > 1:  # A break in a loop leaves each call within to be compiled by itself.
+                for _ in range(passes - 1):
+                    scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.scale(loss := F.cross_entropy(model(x), y)).backward()
+            scaler.unscale_(optimizer)
+            grads = [parameter.grad.clone() for parameter in model.parameters()]
+            clip_grad_norm_(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            return loss, grads
+
+        for _ in range(12):
+            truth.add(*step(*batch()))
+        return list(model.parameters()), [norm for _, norm in truth.runs[0]]
+
+    weights, norms = fit()
+    with pug.init():
+        assert all(map(torch.equal, weights, fit()[0]))
+    np.testing.assert_allclose(pug.load().series("grad_norm").values, norms, rtol=1e-4)
 
 
 def test_a_run_that_steps_no_more_gives_up_its_hooks(monkeypatch):

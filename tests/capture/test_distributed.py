@@ -113,14 +113,18 @@ def test_a_model_of_one_rank_alone_and_a_scheme_that_we_do_not_know():
     ending = """
     from torch.distributed.fsdp import FullyShardedDataParallel
     pug.init()
+    torch.manual_seed(rank)
+    train(2)
     if rank == 0:
         train(2)
     fit("fsdp", steps=4)
-    train(4, FullyShardedDataParallel(mlp(), device_id=torch.device("cpu")))
+    pug.watch(inner := mlp())
+    train(4, FullyShardedDataParallel(inner, device_id=torch.device("cpu"), use_orig_params=True))
     dist.destroy_process_group()
     """
     torchrun(2, script(JOB + ending))
-    _, sharded, foreign = stored_runs()
+    apart, _, sharded, foreign = stored_runs()
+    assert ["rank 0's alone" in note.text for note in apart.run.notes] == [True]
     assert (len(sharded.series("grad_norm")), sharded.run.notes) == (4, ())
     assert (len(foreign.series("loss")), len(foreign.series("grad_norm"))) == (4, 0)
     assert "not observed under FSDP1" in cli("summary").output

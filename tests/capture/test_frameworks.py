@@ -36,12 +36,14 @@ def logged(trainer, **options):
     return trainer.model, {row["step"]: (row["loss"], row["grad_norm"]) for row in rows}
 
 
-def hugging_face(**options):
+def hugging_face(model=None, **options):
     from transformers import Trainer
 
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (52, 8))]
     return Trainer(
-        tiny_gpt(), trainer_arguments(gradient_accumulation_steps=2, **options), train_dataset=rows
+        model or tiny_gpt(),
+        trainer_arguments(gradient_accumulation_steps=2, **options),
+        train_dataset=rows,
     )
 
 
@@ -62,6 +64,16 @@ def test_a_resumed_trainer_carries_on_its_numbering():
         return model, {step: row for step, row in log.items() if step > 6}
 
     assert with_and_without(resume).series("loss").steps[0] == 7
+
+
+def test_a_second_trainer_on_other_parameters_begins_another_run():
+    model = tiny_gpt()
+    with pug.init():
+        for part in (model.transformer.h[0], model.transformer.h[1]):
+            model.requires_grad_(False)
+            part.requires_grad_()
+            hugging_face(model, max_steps=3).train()
+    assert [run.series("loss").steps.tolist() for run in stored_runs()] == [[1, 2, 3]] * 2
 
 
 @pytest.mark.parametrize("method", ["SFT", "DPO"])

@@ -127,6 +127,26 @@ def test_the_training_thread_reads_nothing_and_a_batch_is_one_copy(as_if_on_a_de
     assert len(stored_runs()[0].series("grad_norm")) == 31
 
 
+def test_nothing_of_ours_runs_while_a_cuda_graph_is_captured(as_if_on_a_device, monkeypatch):
+    for name in ("capture_begin", "capture_end"):
+        monkeypatch.setattr(torch.cuda.CUDAGraph, name, lambda *_: None)
+    monkeypatch.setattr("pulsegrad.session.worker._PERIOD", 3600)
+    step = stack(2)
+    with pug.init(detectors=False) as session:
+        for _ in range(3):
+            step()
+        torch.cuda.CUDAGraph.capture_begin(None)
+        assert session.run.steps == 3
+        with Operations() as operations:
+            step()
+        torch.cuda.CUDAGraph.capture_end(None)
+        step()
+    with Operations() as bare:
+        step()
+    assert (operations.seen, pug.load().run.steps) == (bare.seen, 4)
+    assert [note.subject for note in pug.load().run.notes] == ["cuda graph"]
+
+
 @cuda
 def test_cuda_training_never_waits_for_the_device():
     step = stack(4, "cuda")
