@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 _SEND = "_get_http_response_with_retries"
@@ -39,6 +41,21 @@ def end_run(client: Any, run_id: str, status: str, milliseconds: int) -> None:
     else:
         code = sys.modules["mlflow.entities"].RunStatus.from_string(status)
         update(run_id, run_status=code, end_time=milliseconds, run_name=None)
+
+
+def log_text(client: Any, uri: str, run_id: str, text: str, path: str) -> None:
+    """Older clients send a server's artifacts to the global tracking address, not to their own."""
+    module = sys.modules.get("mlflow.store.artifact.mlflow_artifacts_repo")
+    proxied: Any = getattr(module, "MlflowArtifactsRepository", None)
+    if proxied and "tracking_uri" not in inspect.signature(proxied).parameters:
+        root = client.get_run(run_id).info.artifact_uri
+        if root.startswith("mlflow-artifacts:"):
+            folder, _, name = path.rpartition("/")
+            with TemporaryDirectory() as scratch:
+                (file := Path(scratch, name)).write_text(text, "utf-8")
+                proxied.__base__(proxied.resolve_uri(root, uri)).log_artifact(str(file), folder)
+            return
+    client.log_text(run_id, text, path)
 
 
 def allow_single_tries() -> bool:

@@ -41,3 +41,10 @@ def unlisted(setup: Any, run_id: str) -> Iterator[None]:
         yield
     finally:
         del setup.add_active_run
+
+
+def tables_ask_server() -> bool:
+    """Older clients ask the server about each table, unless the user's runs are offline."""
+    module: Any = sys.modules.get("wandb.sdk.data_types.base_types.wb_value")
+    names = ("_server_accepts_client_ids", "_is_maybe_offline")
+    return all(hasattr(module, name) for name in names) and not module._is_maybe_offline()

@@ -105,7 +105,7 @@ class Link:
         """Whether the last turn left a backlog, and whether all is done."""
         self._charts, self._connect, self._overall = charts, connect, overall
         self._destination: Destination | None = None
-        self._findings: dict[str, Finding] = {}
+        self.findings: dict[str, Finding] = {}
         self._rows: list[Row] = []
         self._through: int | None = None
         """The last step that has been made into rows."""
@@ -130,7 +130,7 @@ class Link:
 
     def add_finding(self, run: Run, finding: Finding) -> None:
         """Take a finding's latest state."""
-        self._findings[finding.id] = finding
+        self.findings[finding.id] = finding
         self._rows += self._charts.follow(finding, run.model)
 
     def add_stats(self, run: Run, window: Window, missed: bool, from_start: bool) -> None:
@@ -180,7 +180,7 @@ class Link:
             self.closed = True
 
     def _show(self, run: Run, destination: Destination, urgent: bool, final: bool) -> None:
-        verdict, now = judge(run, self._findings.values()), time.monotonic()
+        verdict, now = judge(run, self.findings.values()), time.monotonic()
         if verdict.health == "healthy" and not final:  # A count of steps would go stale.
             verdict = replace(verdict, line="HEALTHY: no warnings so far")
         substance = (
@@ -210,7 +210,7 @@ class Link:
         wanted = type(destination).report is not Destination.report
         if run.dir and wanted and self._reported != self._shown:
             with suppress(StoreError):
-                destination.report(page(run, judge(run, self._findings.values()).ordered))
+                destination.report(page(run, judge(run, self.findings.values()).ordered))
             self._reported = self._shown
 
     def _send_points(self, run: Run, destination: Destination, urgent: bool, last: bool) -> bool:

@@ -9,6 +9,9 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pulsegrad._private import mlflow as private
@@ -21,6 +24,7 @@ from pulsegrad.say import say
 from pulsegrad.sinks.charts import Row, axis
 from pulsegrad.sinks.link import Destination
 from pulsegrad.sinks.tracker import HEALTH, TrackerSink, recall, remember, require
+from pulsegrad.store.paths import new_id
 from pulsegrad.text import encodable
 
 _BATCH, _LARGEST_BATCH = 250, 1000
@@ -53,6 +57,7 @@ class _Run(Destination):
     def __init__(self, client: Any, uri: str, run_id: str, prefix: str, own: bool) -> None:
         self._entities = require("mlflow.entities", "mlflow")
         self._client, self._id, self._prefix, self._own = client, run_id, prefix, own
+        self._attach = partial(private.log_text, client, uri, run_id)
         self._due = 0.0
         self._document: str | None = None
         self.known: dict[str, set[int]] | None = None
@@ -124,9 +129,9 @@ class _Run(Destination):
         client, table = self._client, f"{self._prefix}/findings.json"
         if (document := encodable(markdown.document(run, verdict))) == self._document:
             return
-        client.log_text(self._id, document, f"{self._prefix}/findings.md")
+        self._attach(document, f"{self._prefix}/findings.md")
         content = {"columns": markdown.COLUMNS, "data": markdown.rows(verdict)}
-        client.log_text(self._id, json.dumps(content), table)
+        self._attach(json.dumps(content), table)
         if self._document is None:  # This has the UI draw it as a table.
             listed = json.loads(client.get_run(self._id).data.tags.get(_TABLES, "[]"))
             if (entry := {"path": table, "type": "table"}) not in listed:
@@ -135,7 +140,7 @@ class _Run(Destination):
 
     @_requests()
     def report(self, page: str) -> None:
-        self._client.log_text(self._id, page, f"{self._prefix}/report.html")
+        self._attach(page, f"{self._prefix}/report.html")
 
 
 def with_block(description: str, prefix: str, text: str) -> str:
@@ -195,7 +200,27 @@ class MlflowSink(TrackerSink):
         if not private.allow_single_tries() and not self._warned:
             self._warned = True
             say("this MLflow client retries by itself, so catching up after an outage may be slow.")
+        local = re.fullmatch(r"sqlite:///([^:?][^?]*)", uri)
+        if local and not os.path.lexists(local[1]):
+            self._create_database(Path(local[1]))
         return self._mlflow.MlflowClient(uri)
+
+    def _create_database(self, path: Path) -> None:
+        """That takes seconds, and one that the exit cut short would be broken for the user too."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            self._mlflow.MlflowClient(f"sqlite:///{scratch}/new.db")
+            whole = Path(scratch, "new.db").read_bytes()
+        beside = path.with_name(f".{path.name}.{new_id()}")
+        try:
+            beside.write_bytes(whole)
+            try:
+                os.link(beside, path)  # Unlike a rename, it spares one made by the user meanwhile.
+            except OSError:
+                if not path.exists():  # This file system has no links.
+                    beside.replace(path)
+        finally:
+            beside.unlink(missing_ok=True)
 
     def _make_run(self, client: Any, uri: str, run: Run, maybe_made: bool) -> Any:
         """A run of our own, unless the experiment has this run already."""

@@ -140,7 +140,7 @@ class TrackerSink(Sink, ABC):
             link = self._new_link(run, binding)
         for finding in state.findings.values():
             # The first of their tracker runs stands for the whole; later ones for their own steps.
-            if not (finding.resolved and state.joined):
+            if not (finding.resolved and state.joined) or finding.id in link.findings:
                 link.add_finding(run, finding)
         state.joined |= binding is not None
         state.links.append(link)

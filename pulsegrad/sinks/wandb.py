@@ -26,10 +26,10 @@ from pulsegrad.sinks.link import Destination
 from pulsegrad.sinks.tracker import TrackerSink, recall, remember, require
 from pulsegrad.stats import RUN_PULSE
 from pulsegrad.store.paths import new_id
-from pulsegrad.text import describe, encodable
+from pulsegrad.text import encodable
 
 _FINISH_SECONDS = 6.0
-_START_SECONDS, _UPLOAD_SECONDS = 6.0, 7.0
+_ANSWER_SECONDS, _START_SECONDS, _UPLOAD_SECONDS = 4.0, 30.0, 7.0
 """W&B's own exit handler waits for our runs too, so they need limits of their own."""
 _RARELY = 1000
 _BATCH = 100
@@ -45,6 +45,21 @@ def _logged_in(settings: Any) -> bool:
     with suppress(OSError, netrc.NetrcParseError):
         return urlsplit(settings.base_url).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
     return False
+
+
+def _answers(url: str) -> bool:
+    """Older clients never give up on a silent server, and then hold up the exit."""
+    from ssl import SSLError
+    from urllib.error import HTTPError
+    from urllib.request import Request, urlopen
+
+    try:
+        with urlopen(Request(f"{url}/graphql", method="HEAD"), timeout=_ANSWER_SECONDS):
+            return True
+    except HTTPError as error:
+        return error.code not in (502, 503, 504)
+    except OSError as error:  # The client has its own certificate settings.
+        return isinstance(getattr(error, "reason", None), SSLError)
 
 
 def _text(finding: Finding) -> str:
@@ -93,14 +108,12 @@ class _Run(Destination):
         entries: dict[str, Any] = {"finding_count": len(verdict.headlines), "run_id": run.id}
         if (told := death.describe(run)) or self._stale:
             entries["ending"] = encodable(". ".join(told.lines())) if told else ""
-        if (rows := markdown.rows(verdict)) != self._table:
-            entries["findings"] = self._wandb.Table(columns=list(markdown.COLUMNS), data=rows)
+        if (rows := markdown.rows(verdict)) or self._stale:
             entries["findings_text"] = "\n".join(" | ".join(map(str, row)) for row in rows)
         named = {f"{self._prefix}_{key}": value for key, value in entries.items()}
         self._target.summary.update(
             named | _headline(self._prefix, verdict) | _headline("pulsegrad", overall)
         )
-        self._table = rows
         for finding in verdict.headlines:
             severe = self._alerts and finding.severity.rank >= self._alerts.rank
             if severe and (key := (finding.id, finding.severity)) not in self._alerted:
@@ -110,6 +123,13 @@ class _Run(Destination):
                     text=_text(finding)[:4000],
                     level=("INFO", "WARN", "ERROR")[finding.severity.rank],
                 )
+
+    def documents(self, run: Run, verdict: Verdict) -> None:
+        if self._target.offline and private.tables_ask_server():
+            return  # It would wait for good. The text in the summary says the same.
+        if (rows := markdown.rows(verdict)) != self._table:
+            table = self._wandb.Table(columns=list(markdown.COLUMNS), data=rows)
+            self._target.summary[f"{self._prefix}_findings"], self._table = table, rows
 
     def report(self, page: str) -> None:
         self._target.summary[f"{self._prefix}_report"] = self._wandb.Html(page, inject=False)
@@ -284,6 +304,8 @@ class WandbSink(TrackerSink):
         tags = [encodable(tag)[:64] for tag in run.tags if tag]
         usual = {"project": self._project, "name": encodable(run.name), "tags": tags}
         try:
+            if "init_timeout" in quiet and not _answers(wandb.setup().settings.base_url):
+                raise wandb.Error("its server does not answer")
             with private.unlisted(wandb.setup(), run_id):
                 settings = wandb.Settings(**quiet)
                 return wandb.init(
@@ -292,7 +314,7 @@ class WandbSink(TrackerSink):
         except wandb.Error as error:
             if "init_timeout" not in quiet:
                 raise
-            say(f"W&B did not open a run ({describe(error)[:120]}), so ours is kept offline.")
+            say(f"W&B did not open a run ({str(error)[:120]}), so ours is kept offline.")
             return self._start(run, **options | {"mode": "offline"})
 
     def open(self, run: Run, binding: Any, prefix: str) -> Destination | None:

@@ -84,6 +84,7 @@ def server(port, *command):
     words = [BIN / command[0], *command[1:], "--host", "127.0.0.1", "--port", str(port)]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     variables = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    variables["PATH"] = f"{BIN}{os.pathsep}{variables['PATH']}"  # MLflow 2 runs gunicorn by name.
     with subprocess.Popen(words, start_new_session=True, env=variables, **quiet) as process:
         try:
             eventually(lambda: answers(f"http://127.0.0.1:{port}/"), 180)

@@ -33,7 +33,7 @@ def assert_whole_in_tensorboard(steps, folder="tb"):
     assert "CRITICAL: non_finite" in tensorboard_text(f"{folder}/pulsegrad")
 
 
-def test_a_server_that_is_down_at_first_and_killed_later_is_caught_up(monkeypatch):
+def test_a_server_that_is_down_at_first_and_killed_later_is_caught_up(monkeypatch, capfd):
     monkeypatch.setattr(link, "_MOST_POINTS", 50)  # So that the backlog must come from the store.
     random.seed(0)
     uri = f"http://127.0.0.1:{(port := free_port())}"
@@ -53,7 +53,7 @@ def test_a_server_that_is_down_at_first_and_killed_later_is_caught_up(monkeypatc
         session.close()
         assert random.random() == random.Random(0).random()
         assert in_mlflow(uri) == ("critical", list(range(1, 101)))
-    assert pug.load().run.notes == ()
+    assert (pug.load().run.notes, capfd.readouterr().out) == ((), "")
 
 
 def test_a_slow_server_gets_findings_before_the_backlog_and_sync_sends_the_rest(monkeypatch):

@@ -10,7 +10,7 @@ import torch
 import pulsegrad as pug
 from pulsegrad import testing
 from pulsegrad.sinks import MlflowSink
-from tests.helpers import cli, mlp, recorded, train
+from tests.helpers import cli, eventually, mlp, recorded, train
 
 
 @pytest.fixture(autouse=True)
@@ -129,6 +129,23 @@ def test_a_run_that_was_left_keeps_its_health_and_a_live_one_quotes_no_stale_cou
         raise KeyError
     assert verdict(parent).startswith("CRITICAL: the run crashed; non_finite")
     assert verdict(child).startswith("HEALTHY")
+
+
+def test_a_database_that_we_create_appears_whole_or_not_at_all(monkeypatch):
+    from alembic import command
+
+    def upgrade(*arguments, real=command.upgrade):
+        seen.append(Path("new/mlflow.db").exists())
+        real(*arguments)
+
+    seen, uri = [], f"sqlite:///{Path.cwd()}/new/mlflow.db"
+    monkeypatch.setattr(command, "upgrade", upgrade)
+    with pug.init(sinks=[MlflowSink(tracking_uri=uri)]) as session:
+        train(2)
+        eventually(session.flush)
+    (run,) = mlflow.MlflowClient(uri).search_runs(["0"])
+    assert (seen[0], run.info.status) == (False, "FINISHED")
+    assert [path.name for path in Path("new").iterdir()] == ["mlflow.db"]
 
 
 def test_the_contract_holds():

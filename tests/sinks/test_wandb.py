@@ -87,7 +87,7 @@ def test_with_no_run_it_opens_its_own_and_then_gives_way(capfd):
 
 
 def test_a_run_of_our_own_goes_offline_if_the_server_never_answers(monkeypatch, capfd):
-    monkeypatch.setattr("pulsegrad.sinks.wandb._START_SECONDS", 1.0)
+    monkeypatch.setattr("pulsegrad.sinks.wandb._ANSWER_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setenv("WANDB_MODE", "online")
