@@ -62,7 +62,7 @@ def overflow_poisons_batch_norm():
         200,
         dtype=torch.float16,
         scale=1024,
-        batch=batches(120, 120, lambda x, y: (x * 6e4, y)),
+        batch=batches(120, 120, lambda x, y: (x * 2e5, y)),
     )
 
 

@@ -97,6 +97,8 @@ class Progress:
     """The largest of those losses over the first."""
     latest: float
     """The last of them over the first."""
+    negative: bool
+    """Nearly all of them are below zero, as those of a log-density can be."""
     warming: bool
     full_rate: bool
     """The learning rate has finished warming up, and is at least half of its peak."""
@@ -130,7 +132,8 @@ class Course:
 
     def at(self, step: int) -> Progress:
         """For a step of the latest window."""
-        sizes = [abs(loss) for loss in (self._losses + self._until("loss", step))[-20:]]
+        losses = (self._losses + self._until("loss", step))[-20:]
+        sizes = [abs(loss) for loss in losses]
         shares = [size / self.first for size in sizes] or [1.0]
         rates = self._rates + self._until("lr", step)
         steady = len(rates) > 1 and rates[-2] >= rates[-1] >= 0.5 * max(self._peak, *rates) > 0
@@ -139,6 +142,7 @@ class Course:
             loss_left=sum(shares) / len(shares),
             highest=max(shares),
             latest=shares[-1],
+            negative=sum(loss < 0 for loss in losses) >= 18,
             warming=len(rates) > 1 and rates[-1] > rates[-2],
             full_rate=steady or not rates,
         )

@@ -54,7 +54,8 @@ class GradExplosion(Tuned):
             "terms and 3 times the recent peak; or twice that peak and half of `factor`, "
             "with one module at 3 times `factor` "
             "while the others are calm; or a climb to 1,000 times its lowest level. Losses "
-            "that are not supervised get 3 times the room.",
+            "that are not supervised get 3 times the room, and 20 "
+            "if they are below zero and leap too.",
             look_alikes="Tiny batches widen the deviation. Short batches and newly thawed layers "
             "are allowed for, and a hard batch, whose loss is no worse than the first, must reach 10 "
             "times the peak.",
@@ -99,6 +100,7 @@ class GradExplosion(Tuned):
             if (
                 self._seen
                 and (self._leaps(step, level) or self._leaps_alone(step, level, table))
+                and not self._odd_example(step, level)
                 and (finding := self._report(step, norm, table, window.model))
             ):
                 if self._last is None or norm > 2 * self._worst or step % _CALM == 0:
@@ -132,6 +134,12 @@ class GradExplosion(Tuned):
         if level > self._peak + math.log(self.factor * 2):
             return True
         return level > self._lowest + math.log(1000) and level > self._early + math.log(300)
+
+    def _odd_example(self, step: int, level: float) -> bool:
+        """Under a log-density, one example far from a narrow peak pulls without bound."""
+        progress = self._course.at(step)
+        alone = self._last is None and progress.negative and progress.latest > progress.loss_left
+        return alone and not self._leaps(step, level - math.log(7))
 
     def _hard_batch(self, step: int) -> bool:
         """Whether the loss is up too, though to no more than it was before any learning."""

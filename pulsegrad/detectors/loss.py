@@ -33,7 +33,7 @@ class LossSpike(Tuned):
             signal="`sigma` deviations above its moving mean, 3 times any recent leap (more "
             "while a very noisy loss is new), and by at least half of its level and of all its progress. "
             "Twice that for losses that are not "
-            "supervised.",
+            "supervised, and 20 times for those that are below zero.",
             look_alikes="Tiny and short batches, a loss near zero, drops at epoch boundaries, and "
             "the update of a target network.",
             remedy="Look at this step's batch. If spikes recur, lower the learning rate or clip "
@@ -101,7 +101,9 @@ class LossSpike(Tuned):
         if not (self._variance or self._mean) or self._targets.explain(step, loss):
             return False
         self._objective.passed(step)
-        excess /= 1 if is_fixed(self._objective) else 2
+        if not is_fixed(self._objective):
+            # A loss well below zero is a log-density, to which one odd example can add any amount.
+            excess /= 20 if self._mean * abs(self._mean) < -self._variance else 2
         deviation = math.sqrt(self._variance)
         # A loss that swings by its own size has a long tail, of which few steps show little.
         wild = (deviation / max(abs(self._mean), deviation)) ** 3

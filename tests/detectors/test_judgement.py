@@ -10,6 +10,7 @@ from pulsegrad.detectors import pulsegrad_detectors
 from pulsegrad.pipeline.detect import Slot, detect
 from pulsegrad.records import ModelInfo, ModuleInfo
 from pulsegrad.testing import make_window, run_detector
+from pulsegrad.window import Event
 
 BY_NAME = {cls.name: cls for cls in pulsegrad_detectors()}
 
@@ -62,6 +63,15 @@ def test_one_mistake_of_a_classifier_that_had_stopped_making_any_is_no_spike():
         return len(warnings("loss_spike", window))
 
     assert (found(0.43), found(3.0)) == (0, 1)
+
+
+def test_a_log_density_has_more_room_for_one_odd_example():
+    def found(leap):
+        losses = [-1.4, -1.1, -1.6] * 20 + [leap]
+        kind = Event(1, "objective", (), {"supervised": False, "rivals": False})
+        return len(warnings("loss_spike", make_window(loss=losses, events=[kind])))
+
+    assert (found(11.0), found(500.0)) == (0, 1)
 
 
 def test_a_noisy_validation_is_not_overfitting():
