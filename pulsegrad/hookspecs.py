@@ -92,10 +92,11 @@ def pulsegrad_finding(run: Run, finding: Finding, change: Change, binding: objec
 
 
 @hookspec
-def pulsegrad_flush(run: Run, binding: object, urgent: bool) -> str | None:
+def pulsegrad_flush(run: Run, binding: object, urgent: bool) -> str | bool | None:
     """Write out what is buffered. ``urgent`` means that someone waits, and nothing may be put off.
 
-    A sink that cannot deliver for now returns a sentence on why, which ``pug summary`` shows.
+    A sink that cannot deliver for now returns a sentence on why, which ``pug summary`` shows. One
+    that has sent only part of a backlog returns True, and is called again while someone waits.
 
     Runs: after each burst of calls, about once a second when idle, and for ``Session.flush()``;
     the sink's thread; ranks that record a run.

@@ -61,7 +61,11 @@ class Hub:
         """The note for a part that is being switched off."""
         if self._strict:
             self.errors.append(error)
-        return Note("failure", subject, f"{subject} is switched off: {describe(error)}")
+        what, _, name = subject.partition(" ")
+        why = str(error) if what == "plugin" else describe(error)
+        owners = (p for p in self.plugins.all if name in p.parts and p.package != "pulsegrad")
+        owner = next((f" (from {plugin.package})" for plugin in owners if what != "plugin"), "")
+        return Note("failure", subject, f"{subject} is switched off: {why}{owner}")
 
     def fail(self, subject: str, error: BaseException) -> None:
         """Record that a shared part has been switched off."""

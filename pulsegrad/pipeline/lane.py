@@ -15,7 +15,7 @@ from typing import Any
 from pulsegrad.pipeline.pressure import cells, thinned
 from pulsegrad.plugins import bound_hooks, check_hooks
 from pulsegrad.records import Change, Finding, Run
-from pulsegrad.sinks.tracker import MORE, TrackerSink
+from pulsegrad.sinks.tracker import TrackerSink
 from pulsegrad.window import Window
 
 MOST_CELLS = 1_000_000
@@ -198,7 +198,7 @@ class Lane:
             for call in self._open.values():
                 answer = self._call("pulsegrad_flush", call.run, call.binding, bool(waiters))
                 self._hear(call.run, answer)
-                more |= answer is MORE
+                more |= answer is True
             while waiters and (closing or not more):
                 waiters.pop().set()
             if closing:

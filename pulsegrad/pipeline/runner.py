@@ -191,6 +191,9 @@ class Runner:
         with self._changed:
             self._closed = True
             for line in self._aside:
+                if line.owner and line.jobs:
+                    late = TimeoutError("it had not caught up when the run ended")
+                    line.jobs[0].fail(f"detector {line.owner.name}", late)
                 if line.owner:
                     line.owner.on = False
             self._changed.notify_all()

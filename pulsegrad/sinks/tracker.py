@@ -19,8 +19,6 @@ from pulsegrad.sinks.link import Destination, Link, page, stored_windows
 from pulsegrad.store import StoredRun, evidence, paths
 from pulsegrad.window import Window
 
-MORE = object()
-"""An answer of ``pulsegrad_flush``: all is well, but whoever waits needs another call."""
 HEALTH = ("healthy", "unknown", "recovered", "warning", "critical")
 _MOST_LINKS = 16
 
@@ -184,8 +182,8 @@ class TrackerSink(Sink, ABC):
         state = self._states[run.id]
         return next((link.trouble for link in state.links[::-1] if link.trouble), state.lost)
 
-    def pulsegrad_flush(self, run: Run, urgent: bool) -> object:
-        return MORE if self._serve(run, urgent, ending=False) else self._trouble(run)
+    def pulsegrad_flush(self, run: Run, urgent: bool) -> str | bool | None:
+        return self._serve(run, urgent, ending=False) or self._trouble(run)
 
     def pulsegrad_run_finished(self, run: Run) -> str:
         while self._serve(run, urgent=True, ending=True):

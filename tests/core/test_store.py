@@ -175,7 +175,7 @@ sink, run = SqliteSink(), pug.Run(id=sys.argv[1], name="x", dir=pathlib.Path(sys
 sink.pulsegrad_run_started(run)
 for first in range(1, 500, 10):
     sink.pulsegrad_stats(run, make_window(first=first, loss=[1.0] * 10))
-    sink.pulsegrad_flush(run)
+    sink.pulsegrad_flush(run, urgent=True)
 sink.pulsegrad_run_finished(run)
 """
 
