@@ -29,9 +29,9 @@ apart = _uncompiled(lambda work, *arguments: work(*arguments))
 
 
 def _around(original: Function, wrapper: Function) -> Function:
-    """A wrapper that is never compiled. What torch calls within it still is, as it would be."""
-    result: Function = torch.compiler.disable(wraps(original)(wrapper), recursive=False)
-    return result
+    """A wrapper that is not compiled by itself. What torch calls within it is, as it would be."""
+    pytorch.skip_code(wrapper.__code__)
+    return wraps(original)(wrapper)
 
 
 class Traced:
@@ -43,6 +43,8 @@ class Traced:
 
 def _backward(observer: Observer, original: Function) -> Function:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # If that breaks the graph, this runs again.
+            return original(tensors, *args, **kwargs)
         call = apart if pytorch.frame_compiler() else operator.call
         if not call(observer.enter_backward, tensors, args, kwargs):
             return original(tensors, *args, **kwargs)
@@ -65,8 +67,7 @@ def _clip_by_norm(observer: Observer, original: Function) -> Function:
         traced.clip = parameters, max_norm, total_norm
         return original(parameters, max_norm, total_norm, foreach)
 
-    pytorch.skip_code(clip.__code__)
-    return clip
+    return _around(original, clip)
 
 
 def _clip_by_value(observer: Observer, original: Function) -> Function:
@@ -80,8 +81,7 @@ def _clip_by_value(observer: Observer, original: Function) -> Function:
         traced.by_value = True
         return original(parameters, *args, **kwargs)
 
-    pytorch.skip_code(clip.__code__)
-    return clip
+    return _around(original, clip)
 
 
 def _unscale(observer: Observer, original: Function) -> Function:
