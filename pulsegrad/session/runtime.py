@@ -29,7 +29,7 @@ from pulsegrad.settings import Settings
 if TYPE_CHECKING:
     from pulsegrad.session.api import Session
 
-EXIT_SECONDS = 9.0
+EXIT_SECONDS = 8.0
 _channels: Counter[str] = Counter()
 _FEW_PASSES = 16
 
