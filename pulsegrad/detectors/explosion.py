@@ -55,7 +55,7 @@ class GradExplosion(Tuned):
             "with one module at 3 times `factor` "
             "while the others are calm; or a climb to 1,000 times its lowest level. Losses "
             "that are not supervised get 3 times the room, and 20 "
-            "if they are below zero and leap too.",
+            "if they are below zero.",
             look_alikes="Tiny batches widen the deviation. Short batches and newly thawed layers "
             "are allowed for, and a hard batch, whose loss is no worse than the first, must reach 10 "
             "times the peak.",
@@ -136,9 +136,8 @@ class GradExplosion(Tuned):
         return level > self._lowest + math.log(1000) and level > self._early + math.log(300)
 
     def _odd_example(self, step: int, level: float) -> bool:
-        """Under a log-density, one example far from a narrow peak pulls without bound."""
-        progress = self._course.at(step)
-        alone = self._last is None and progress.negative and progress.latest > progress.loss_left
+        """Under a log-density, one example near a narrow peak can pull without bound."""
+        alone = self._last is None and self._course.at(step).negative
         return alone and not self._leaps(step, level - math.log(7))
 
     def _hard_batch(self, step: int) -> bool:
