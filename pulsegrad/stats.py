@@ -78,7 +78,8 @@ EVENTS = {
     "optimizer_started": (
         "An optimizer's first update in this run: its `type`, `eps` and `beta2` if any, "
         "`state_steps` before the update, whether it is `stateful`, the `scheduler_steps` so far, "
-        "and whether it `replaces` a like optimizer of the same parameters."
+        "whether it `replaces` a like optimizer of the same parameters, and `from_scratch` if "
+        "Lightning began with no checkpoint."
     ),
     "objective": (
         "The loss has changed its kind: whether it is a standard `supervised` one, and whether the "

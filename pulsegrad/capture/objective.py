@@ -18,6 +18,18 @@ _SUPERVISED = {
 }
 
 
+def _smooths(node: graph.Node) -> bool:
+    """Whether this is the term that label smoothing adds: all log-probabilities, summed."""
+    for _ in range(8):
+        operation, sources = graph.operation(node), graph.inputs(node)
+        if len(sources) != 1 or operation not in _PASSING | {"Neg", "MaskedFill"}:
+            return False
+        node = sources[0]
+        if operation == "Sum" and graph.operation(node) == "LogSoftmax":
+            return True
+    return False
+
+
 def supervised_loss(node: graph.Node, depth: int = 0) -> graph.Node | None:
     """The node of a standard loss against targets, if the root is a sum of nothing else."""
     operation = graph.operation(node)
@@ -27,7 +39,7 @@ def supervised_loss(node: graph.Node, depth: int = 0) -> graph.Node | None:
         return None
     sources = graph.inputs(node)
     if operation == "Add":
-        terms = [supervised_loss(source, depth + 1) for source in sources]
+        terms = [supervised_loss(s, depth + 1) for s in sources if not _smooths(s)]
         return terms[0] if terms and all(term is not None for term in terms) else None
     if operation == "Mul" and depth and getattr(pytorch.saved(node, "other"), "ndim", 0):
         return None  # Weights for each example: log-probabilities times advantages.

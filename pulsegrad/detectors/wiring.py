@@ -252,7 +252,8 @@ class OptimizerReset(Detector):
             if not data.get("stateful") or data.get("state_steps"):
                 continue
             scheduled = float(data.get("scheduler_steps", 0))
-            resumed = opening and (first > 1 or scheduled > 1 + 10 * (event.step - first))
+            under_way = first > 1 or scheduled > 1 + 10 * (event.step - first)
+            resumed = opening and under_way and not data.get("from_scratch")
             if not resumed and not data.get("replaces"):
                 continue
             around = [self._rate, *rates.values[rates.steps <= event.step].tolist()][-2:]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pulsegrad.globs import matches
@@ -71,18 +71,11 @@ def detect(
     slots: Sequence[Slot],
     windows: Iterable[Window],
     kinds: Mapping[str, Kind] | None = None,
-    on_failure: Callable[[Slot, Exception], None] | None = None,
 ) -> list[Finding]:
-    """Run detectors over windows here and now. Without ``on_failure``, their errors propagate."""
+    """Run detectors over windows here and now. Their errors propagate."""
     ledger = Ledger(kinds or {})
     ledger.learn(kind for slot in slots for kind in slot.detector.kinds)
     for window in windows:
         for slot in slots:
-            try:
-                ledger.add(slot.observe(window) if slot.on else ())
-            except Exception as error:
-                if on_failure is None:
-                    raise
-                slot.on = False
-                on_failure(slot, error)
+            ledger.add(slot.observe(window) if slot.on else ())
     return ledger.findings

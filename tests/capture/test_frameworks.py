@@ -140,6 +140,28 @@ def test_lightning(options):
     assert "net.0" in run.table("act_max").modules
 
 
+def test_lightning_accumulating_by_hand_is_not_taken_for_a_resumed_run():
+    import lightning
+
+    class Manual(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.automatic_optimization = mlp(), False
+
+        def training_step(self, data, index):
+            self.manual_backward(loss_of(self.net))
+            if index % 3 == 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    with pug.init():
+        lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True).fit(Manual(), range(12))
+    assert (pug.load().run.steps, warnings_of(pug.load())) == (4, [])
+
+
 class Noise(torch.utils.data.Dataset):
     def __len__(self):
         return 6

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 import pulsegrad as pug
 from pulsegrad.detectors import pulsegrad_detectors
@@ -11,6 +12,7 @@ from pulsegrad.pipeline.detect import Slot, detect
 from pulsegrad.records import ModelInfo, ModuleInfo
 from pulsegrad.testing import make_window, run_detector
 from pulsegrad.window import Event
+from tests.helpers import mlp, warnings_of
 
 BY_NAME = {cls.name: cls for cls in pulsegrad_detectors()}
 
@@ -140,3 +142,16 @@ def test_a_muted_module_neither_dates_nor_leads_a_finding(kind, stat, good, bad)
 def test_a_setting_that_is_out_of_range_is_refused_at_once(kind, setting):
     with pytest.raises(pug.SettingsError, match=f"{next(iter(setting))} must be above"):
         pug.init(detectors={kind: setting})
+
+
+def test_a_smoothed_cross_entropy_can_be_seen_never_to_learn():
+    torch.manual_seed(0)
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    with pug.init():
+        for _ in range(600):
+            outputs, unrelated = model(torch.randn(64, 8)), torch.randint(3, (64,))
+            torch.nn.functional.cross_entropy(outputs, unrelated, label_smoothing=0.1).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert "loss_plateau" in warnings_of(pug.load())
