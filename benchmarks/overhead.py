@@ -1,9 +1,9 @@
 """CPU time over the bare loop's, background threads included: python -m benchmarks.overhead
 
-Each tool trains in its own process, and they take turns in short blocks so that noise cancels. A
-block is charged everything that its process does until its next block. The first 10 steps are
-warm-up. A tracker's column is over a loop that logs its loss to that tracker without PulseGrad.
-With --device cuda, wall time is measured instead.
+A tool and the bare loop each train in a process of their own, and take turns on one core in short
+blocks so that noise cancels. A block is charged all that its process does until its next block. The
+first 10 steps are warm-up. A tracker's column is over a loop that logs its loss to that tracker
+without PulseGrad. With --device cuda, wall time is measured instead.
 """
 
 import argparse
@@ -43,6 +43,8 @@ def _their_logging(tracker):
 
 
 def _serve(pipe, workload, tool, device, folder):
+    if device == "cpu" and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     os.chdir(tempfile.mkdtemp(dir=folder))
     os.environ.update(
         WANDB_SILENT="true", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true"
@@ -84,8 +86,9 @@ def _serve(pipe, workload, tool, device, folder):
         pipe.send(busy := time.perf_counter() - wall)
 
 
-def measure(workload, tools, device, rounds, block_seconds):
-    """Seconds for each block of each tool, and the steps in a block."""
+def measure(workload, measured, device, seconds, block_seconds):
+    """Seconds for each block of the bare loop and of the tool, and the steps in a block."""
+    tools = [f"bare+{measured}" if measured in TRACKERS else "bare", measured]
     context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
     times = {tool: [] for tool in tools}
 
@@ -106,13 +109,15 @@ def measure(workload, tools, device, rounds, block_seconds):
             theirs.close()
         for tool in tools:
             turn(tool, 5)
-        steps = max(1, round(5 * block_seconds / min(turn(tool, 5) for tool in tools)))
+        step_seconds = min(turn(tool, 5) for tool in tools) / 5
+        steps = max(1, round(block_seconds / step_seconds))
+        rounds = max(2, round(seconds / steps / step_seconds))
         for number in range(rounds + 1):
             for tool in tools[:: -1 if number % 2 else 1]:
                 turn(tool, steps * (number < rounds))
         for process in processes:
             process.join()
-    return {tool: blocks[3:] for tool, blocks in times.items()}, steps
+    return *(times[tool][3:] for tool in tools), steps
 
 
 def main():
@@ -127,26 +132,20 @@ def main():
         choices=["floor", "pulsegrad", "profile", *TRACKERS],
     )
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--block-seconds", type=float, default=1.0)
+    parser.add_argument("--seconds", type=float, default=40, help="of training, for each process")
+    parser.add_argument("--block-seconds", type=float, default=0.1)
     options = parser.parse_args()
-    tools = [
-        "bare",
-        *options.tools,
-        *(f"bare+{tool}" for tool in options.tools if tool in TRACKERS),
-    ]
     print(
         f"| Workload | Steps | Bare step | {' | '.join(options.tools)} | Target "
         f"|\n|{'---|' * (len(options.tools) + 4)}"
     )
     held = True
     for workload in options.workloads:
-        times, steps = measure(
-            workload, tools, options.device, options.rounds, options.block_seconds
-        )
         ratios = {}
         for tool in options.tools:
-            ours, bare = times[tool], times.get(f"bare+{tool}", times["bare"])
+            bare, ours, steps = measure(
+                workload, tool, options.device, options.seconds, options.block_seconds
+            )
             ratios[tool] = (
                 median(a / b for a, b in zip(ours, bare, strict=True)),
                 sum(ours) / sum(bare),
@@ -157,9 +156,9 @@ def main():
         )
         held &= all(max(ratios[tool]) <= limit for tool, limit in limits.items() if tool in ratios)
         cells = " | ".join(f"{middle:.3f} / {total:.3f}" for middle, total in ratios.values())
-        bare_ms = 1000 * median(times["bare"]) / steps
+        bare_ms = 1000 * median(bare) / steps
         print(
-            f"| {workload} | {steps * options.rounds} | {bare_ms:.3g} ms | {cells} | "
+            f"| {workload} | {steps * len(bare)} | {bare_ms:.3g} ms | {cells} | "
             f"{TARGETS[workload]:.2f} |",
             flush=True,
         )
