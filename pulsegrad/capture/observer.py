@@ -29,8 +29,6 @@ from pulsegrad.records import Note
 T = TypeVar("T")
 _DORMANT = 50
 """After this many steps of other optimizers, graphs are no longer searched for a model."""
-_THOROUGH = 16
-"""For this many steps of a run, graphs are walked whole: they may reach a model not yet known."""
 _BY_VALUE = "gradient norms are taken after clipping by value, which runs inside compiled code"
 
 
@@ -179,7 +177,7 @@ class Observer:
         loss = None if relay else loss_value(tensors, weights)
         roots, tracks = graph.roots_of(tensors), self.adoption.tracks
         awake = [t for t in tracks if self._steps - t.seen < _DORMANT or len(tracks) == 1]
-        thorough = not awake or any(track.count < _THOROUGH for track in awake)
+        thorough = not awake or any(track.is_young for track in awake)
         item = self.passes.begin(loss, roots, only, [track.reach for track in awake], thorough)
         item.relay = relay
         if len(roots) == 1 and (supervised := objective.supervised_loss(roots[0])) is not None:

@@ -87,6 +87,11 @@ class Track:
         """Whether this rank's gradients are wanted."""
         return self.records or self.sharding.split
 
+    @property
+    def is_young(self) -> bool:
+        """Whether its graphs are still walked whole, since they may reach a model not yet known."""
+        return self.count < (16 if len(self.reach) <= 256 else 8)
+
     def narrow(self, wanted: Callable[[str], bool]) -> None:
         """Leave some of the model's modules to another run."""
         earlier, self._narrowed = self._wanted, True
