@@ -52,9 +52,8 @@ class DeadUnits(Sampled):
             "dead_units",
             "Most of a layer's rectified units fire for no example, so they cannot learn.",
             signal="Over `fraction` of the units are silent for 128 examples or more (32, if all "
-            "are); "
-            "or half of all units have died at once; or one wide layer begins with 70% dead, and "
-            "no other with half.",
+            "are); or half of all units have died at once; or one wide layer begins with 70% dead, "
+            "and no other with half.",
             look_alikes="Sparse activations, in which each unit fires for some example.",
             remedy="Lower the learning rate, check this layer's bias and inputs, or use a leaky or "
             "smooth rectifier.",
@@ -99,8 +98,7 @@ class DeadUnits(Sampled):
             "modules": modules,
             "severity": "critical" if share == 1 else "warning",
             "message": f"{share:.0%} of the units fired for none of the last {examples:,.0f} "
-            "examples in "
-            f"{place}.",
+            f"examples in {place}.",
             "evidence": {"dead_frac": share, "examples": examples},
             "stat": "dead_frac",
         }
@@ -121,8 +119,7 @@ class Saturation(Paced):
             signal="Over `fraction` of the outputs have under 1% of the peak slope, in 2 samples "
             "over 10 steps; or nine tenths do in one.",
             look_alikes="A model's own output saturates when it is sure, and is left out. Gates "
-            "inside "
-            "nn.LSTM and nn.GRU are not observed. In a model that stretches to reach large "
+            "inside nn.LSTM and nn.GRU are not observed. In a model that stretches to reach large "
             "targets, as a value network does, it is `info`.",
             remedy="Normalise the inputs, or initialise the layer before it with smaller weights.",
             symptoms=("tanh sigmoid saturated", "outputs stuck at one", "unnormalised inputs"),
@@ -161,8 +158,7 @@ class ActivationCollapse(Paced):
             "activation_collapse",
             "The model gives nearly the same output for every example.",
             signal="The last layer's variation between examples is under `spread` of its size and "
-            "a "
-            "tenth of its own peak, or under 1/200 of `spread`, for 25 steps.",
+            "a tenth of its own peak, or under 1/200 of `spread`, for 25 steps.",
             look_alikes="Layers that are constant by design, a head that begins at zero, and a model "
             "that learns the frequencies of its classes or tokens in its first 500 steps. "
             "Outputs that share a large offset, as values and raw targets do, are `info`.",
@@ -335,8 +331,8 @@ class AttentionLogitGrowth(Sampled):
             "attention_logit_growth",
             "Attention logits are growing so large that the softmax collapses, or fp16 overflows.",
             signal="The largest logit is over `limit` and twice its first value, or over a fifth "
-            "of "
-            "`limit` and 20 times its first value. At 10 times `limit` it is critical in any case.",
+            "of `limit` and 20 times its first value. At 10 times `limit` it is critical in any "
+            "case.",
             look_alikes="Large but steady logits of a pretrained model. Checkpointed blocks are "
             "not observed.",
             remedy="Normalise queries and keys (QK-norm), lower the learning rate, and check the "
@@ -371,8 +367,7 @@ class AttentionLogitGrowth(Sampled):
             "module": worst,
             "severity": "critical" if logits[worst] > 10 * self.limit else "warning",
             "message": f"Attention logits reach {number(logits[worst])} in "
-            f"`{worst}`{others(names)}; "
-            f"they began at {number(self._early.values[worst])}.",
+            f"`{worst}`{others(names)}; they began at {number(self._early.values[worst])}.",
             "evidence": {"attn_logit_max": logits[worst], "first": self._early.values[worst]},
             "stat": "attn_logit_max",
         }

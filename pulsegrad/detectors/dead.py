@@ -171,9 +171,8 @@ class DeadModule(Placed):
             signal="A zero or missing gradient for `steps` updates while it runs (twice that if it "
             "once had one), or for `absent_steps` updates if it does not run or has paused before.",
             look_alikes="Frozen modules, zero-initialised gates, LayerDrop and experts that rest. "
-            "An "
-            "unused `pooler` is only `info`, as is, until `absent_steps`, a module that has yet to "
-            "run. A margin loss that has fallen to zero is left alone.",
+            "An unused `pooler` is only `info`, as is, until `absent_steps`, a module that has yet "
+            "to run. A margin loss that has fallen to zero is left alone.",
             remedy="Look just after this module for a detach(), no_grad, a factor of zero or an "
             "unused output. If it is meant to be idle, freeze it.",
             symptoms=(

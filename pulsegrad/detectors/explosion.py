@@ -51,11 +51,10 @@ class GradExplosion(Tuned):
             "grad_explosion",
             "The gradient norm, taken before clipping, is far above its own history.",
             signal="One step at `factor` times the usual norm, `sigma` deviations above it in log "
-            "terms and 3 times the recent peak; or twice that peak and half of `factor`, "
-            "with one module at 3 times `factor` "
-            "while the others are calm; or a climb to 1,000 times its lowest level. Losses "
-            "that are not supervised get 3 times the room, and 20 "
-            "if they are below zero.",
+            "terms and 3 times the recent peak; or twice that peak and half of `factor`, with one "
+            "module at 3 times `factor` while the others are calm; or a climb to 1,000 times its "
+            "lowest level. Losses that are not supervised get 3 times the room, and 20 if they are "
+            "below zero.",
             look_alikes="Tiny batches widen the deviation. Short batches and newly thawed layers "
             "are allowed for, and a hard batch, whose loss is no worse than the first, must reach 10 "
             "times the peak.",

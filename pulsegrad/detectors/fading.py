@@ -36,8 +36,8 @@ class GradVanishing(Paced):
             "Gradients fade on their way to the early layers, or fade over time while the loss "
             "stays.",
             signal="The first layers get under `ratio` of the last layers' gradient for 15 steps; "
-            "or "
-            "the overall norm falls to `ratio` of its peak, beyond what the fall in loss explains.",
+            "or the overall norm falls to `ratio` of its peak, beyond what the fall in loss "
+            "explains.",
             look_alikes="Convergence, zero-initialised gates, young queries and keys, key biases, "
             "and biases before batch norm.",
             remedy="Add residual connections or normalisation, replace sigmoid or tanh, and check "
@@ -85,8 +85,7 @@ class GradVanishing(Paced):
         last = max([name for name in layers(model) if name in norms][-2:], key=norms.__getitem__)
         return {
             "message": f"The gradient fades with depth: {number(norms[last])} at `{last}`, and "
-            "only "
-            f"{number(norms[names[0]])} at `{names[0]}`.",
+            f"only {number(norms[names[0]])} at `{names[0]}`.",
             "evidence": {"first": norms[names[0]], "last": norms[last]},
             "stat": "grad_norm",
         }

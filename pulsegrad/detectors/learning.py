@@ -35,15 +35,13 @@ class LossPlateau(Tuned):
             "loss_plateau",
             "The model never began to learn.",
             signal="After `steps` steps at a steady or falling learning rate, a supervised loss "
-            "has "
-            "no downward trend and is no better than chance, or than at first where chance is "
+            "has no downward trend and is no better than chance, or than at first where chance is "
             "unknown.",
             look_alikes="Warm-up, convergence, fine-tuning that starts better than chance, GANs and "
             "reinforcement learning. Except for a classifier, it is `info` while the outputs vary "
             "enough to explain part of the targets, as those of a trained model do.",
             remedy="Overfit a single batch first. Check that inputs and labels still belong "
-            "together, "
-            "and vary the learning rate tenfold.",
+            "together, and vary the learning rate tenfold.",
             symptoms=(
                 "loss does not decrease",
                 "flat stuck plateau",
@@ -201,8 +199,8 @@ class Overfitting(Tuned):
                         "warning",
                         when,
                         f"{stat} rose from {number(best)} at step {when:,} to {number(loss)}, "
-                        "while the "
-                        f"training loss fell from {number(then)} to {number(fmean(recent))}.",
+                        f"while the training loss fell from {number(then)} to "
+                        f"{number(fmean(recent))}.",
                         last_step=step,
                         evidence={"val_loss": loss, "best": best, "best_step": when},
                         stat=stat,

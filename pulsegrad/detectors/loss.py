@@ -30,10 +30,10 @@ class LossSpike(Tuned):
         Kind(
             "loss_spike",
             "The loss leapt far above its recent level.",
-            signal="`sigma` deviations above its moving mean, 3 times any recent leap (more "
-            "while a very noisy loss is new), and by at least half of its level and of all its progress. "
-            "Twice that for losses that are not "
-            "supervised, and 20 times for those that are below zero.",
+            signal="`sigma` deviations above its moving mean, 3 times any recent leap (more while "
+            "a very noisy loss is new), and by at least half of its level and of all its progress. "
+            "Twice that for losses that are not supervised, and 20 times for those that are below "
+            "zero.",
             look_alikes="Tiny and short batches, a loss near zero, drops at epoch boundaries, and "
             "the update of a target network.",
             remedy="Look at this step's batch. If spikes recur, lower the learning rate or clip "
@@ -125,8 +125,7 @@ class LossDivergence(Tuned):
             "loss_divergence",
             "The loss has gone up and stays up.",
             signal="A supervised loss is `factor` times its first value for 30 steps, or has given "
-            "up "
-            "all of its progress for 60. Any other loss must be 1,000 times its early size, of "
+            "up all of its progress for 60. Any other loss must be 1,000 times its early size, of "
             "either sign, or 10 times if it had been falling smoothly.",
             look_alikes="GAN, policy-gradient and Q-learning losses rise in healthy runs.",
             remedy="Restart from a checkpoint before this step with a lower learning rate, and "

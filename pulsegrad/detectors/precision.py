@@ -64,8 +64,7 @@ class GradUnderflow(Paced):
         return {
             "module": worst,
             "message": f"{shares[worst]:.0%} of the fp16 gradient underflows in "
-            f"`{worst}`{others(names)}, "
-            f"at a loss scale of {number(scale)}.",
+            f"`{worst}`{others(names)}, at a loss scale of {number(scale)}.",
             "evidence": {"underflow_frac": shares[worst], "loss_scale": scale},
             "stat": "grad_underflow_frac",
         }
@@ -109,8 +108,7 @@ class UpdatesLost(Paced):
         return {
             "module": worst,
             "message": f"{shares[worst]:.0%} of the updates round away in "
-            f"{model.by_name[worst].dtype} "
-            f"in `{worst}`{others(names)}.",
+            f"{model.by_name[worst].dtype} in `{worst}`{others(names)}.",
             "evidence": {"lost_frac": shares[worst], "lr": step.lr or 0.0},
             "stat": "update_lost_frac",
         }

@@ -46,10 +46,9 @@ class UpdateRatio(Paced):
             "update_ratio",
             "Updates are far too large or too small for the weights, overall or in one layer.",
             signal="Update over weights above `high` (a third of that after 20 steps), or under "
-            "`low` "
-            "at the full learning rate with no progress; or one layer 300 times apart from its "
-            "peers. Large updates swell the weights until the ratio looks normal, so that finding "
-            "resolves only once the learning rate is down to a third.",
+            "`low` at the full learning rate with no progress; or one layer 300 times apart from "
+            "its peers. Large updates swell the weights until the ratio looks normal, so that "
+            "finding resolves only once the learning rate is down to a third.",
             look_alikes="Warm-up, decay, zero-initialised layers, and a head at 100 times the "
             "backbone's rate. Large first steps that bring the loss straight down. A fine-tune that "
             "is far better than chance gets a tenth of `low`.",
@@ -233,8 +232,7 @@ class WeightDrift(Paced):
         return {
             "module": worst,
             "message": f"The weight norm {'grew' if now > first else 'fell'} from {number(first)} "
-            "to "
-            f"{number(now)} in `{worst}`{others(names)}.",
+            f"to {number(now)} in `{worst}`{others(names)}.",
             "evidence": {"weight_norm": now, "first": first},
             "stat": "weight_norm",
         }

@@ -339,8 +339,7 @@ class ReplicaDivergence(Detector):
             signal="Fixed elements of a module's weights differ by over 1e-5 in 2 comparisons "
             "running.",
             look_alikes="Shards and ranks that begin with different weights are not compared. "
-            "Local "
-            "SGD differs on purpose: switch this detector off for it.",
+            "Local SGD differs on purpose: switch this detector off for it.",
             remedy="Call the DistributedDataParallel wrapper, not its .module, and keep the last "
             "backward pass of a step outside no_sync().",
             symptoms=("weights differ between GPUs ranks", "DDP gradients not synchronised"),

@@ -147,8 +147,7 @@ class PlasticityLoss(Sampled):
         return {
             "module": worst,
             "message": f"The plasticity score is {score:.2f}, from {self._best:.2f} at best. In "
-            f"`{worst}`, "
-            f"{dormant[worst]:.0%} of the units are dormant.",
+            f"`{worst}`, {dormant[worst]:.0%} of the units are dormant.",
             "evidence": {"score": score, "best": self._best},
             "stat": "plasticity_score",
         }

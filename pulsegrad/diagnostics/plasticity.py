@@ -157,8 +157,7 @@ class PlasticityProbe(WithHistory):
         overall, worst = fmean(scores.values()), min(scores, key=scores.__getitem__)
         problem = (
             f"The plasticity score is {overall:.2f}. In `{worst}`, {layers[worst][0]:.0%} of the "
-            "units "
-            f"are dormant, and the effective rank is {layers[worst][1]:.0%} of the most."
+            f"units are dormant, and the effective rank is {layers[worst][1]:.0%} of the most."
         )
         report = PlasticityReport(
             step=step,

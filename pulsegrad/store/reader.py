@@ -36,8 +36,8 @@ def _series(db: sqlite3.Connection, stat: str, span: tuple[int, int]) -> Series:
 
 def _table(db: sqlite3.Connection, stat: str, condition: str, values: list[Any]) -> Table:
     rows = db.execute(
-        "SELECT step, module, value FROM module_values "
-        f"WHERE stat = (SELECT id FROM stats WHERE name = ?) AND {condition}",
+        "SELECT step, module, value FROM module_values WHERE stat = (SELECT id FROM stats WHERE "
+        f"name = ?) AND {condition}",
         (stat, *values),
     ).fetchall()
     if not rows:
@@ -97,8 +97,8 @@ class StoredRun:
         with reading(self._folder) as db:
             steps: list[int] = []
             query = (
-                "SELECT max(step) FROM module_values "
-                "WHERE stat = (SELECT id FROM stats WHERE name = ?) AND step < ?"
+                "SELECT max(step) FROM module_values WHERE stat = (SELECT id FROM stats WHERE name "
+                "= ?) AND step < ?"
             )
             while rows != 1 or not steps:
                 step = db.execute(query, (stat, steps[-1] if steps else _ALL[1])).fetchone()[0]

@@ -110,3 +110,10 @@ def test_ranks_merge():
         assert merged == {"only 0": 0, "both": 1, "only 1": 2}
     """),
     )
+
+
+def test_unforgettable_examples_were_learned_and_never_lost():
+    tracker = d.ExampleDynamicsTracker()
+    for guesses in ([0, 1, 0, 1], [0, 0, 1, 1], [0, 0, 0, 1]):
+        tracker.update(["always", "late", "lost", "never"], torch.eye(2)[guesses], [0] * 4)
+    assert [example.example_id for example in tracker.unforgettable()] == ["always", "late"]

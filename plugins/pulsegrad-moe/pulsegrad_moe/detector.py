@@ -21,8 +21,7 @@ class ExpertCollapse(pug.Detector):
             "expert_collapse",
             "A router sends nearly all tokens to the same experts.",
             signal="The busiest experts' share is `concentration` of the way from even to total, "
-            "in "
-            "3 samples over `steps` steps.",
+            "in 3 samples over `steps` steps.",
             look_alikes="A router starts uneven, and a batch of a few tokens always looks so.",
             remedy="Add a load-balancing loss, and check that it reaches backward().",
             symptoms=(
