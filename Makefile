@@ -3,6 +3,8 @@ VENV ?= .venv
 # To choose a build: make demo TORCH="torch --index-url https://download.pytorch.org/whl/cpu"
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+# Most of what is installed is never imported, so it is compiled on first use.
+INSTALL := install -q --no-compile
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test lint test-old-clients generate
@@ -23,7 +25,7 @@ lint: $(VENV)/.dev
 # The tracker tests again, with the oldest clients that the extras allow.
 test-old-clients:
 	$(MAKE) VENV=$(VENV)-old $(VENV)-old/.demo
-	$(VENV)-old/bin/pip install -q "mlflow==2.22.*" "wandb==0.23.0" "tensorboard==2.17.*" \
+	$(VENV)-old/bin/pip $(INSTALL) "mlflow==2.22.*" "wandb==0.23.0" "tensorboard==2.17.*" \
 		"sqlalchemy<2.1" accelerate hypothesis lightning pytest pytest-timeout transformers
 	$(VENV)-old/bin/pytest tests/sinks
 
@@ -32,14 +34,14 @@ generate: $(VENV)/.dev
 
 $(VENV)/.demo: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q "pip>=25.1"
-	$(BIN)/pip install -q $(TORCH)
-	$(BIN)/pip install -q -e . --group demo
+	$(BIN)/pip $(INSTALL) "pip>=25.1"
+	$(BIN)/pip $(INSTALL) $(TORCH)
+	$(BIN)/pip $(INSTALL) -e . --group demo
 	touch $@
 
 # Two tests open pages in Chromium: the system's, or else one that Playwright fetches.
 $(VENV)/.dev: $(VENV)/.demo
-	$(BIN)/pip install -q -e ".[wandb,mlflow,tensorboard,hf,full,mcp]" --group dev \
+	$(BIN)/pip $(INSTALL) -e ".[wandb,mlflow,tensorboard,hf,full,mcp]" --group dev \
 		-e plugins/pulsegrad-moe -e plugins/pulsegrad-webhook
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| $(BIN)/playwright install chromium || echo "No Chromium: the page tests will be skipped."

@@ -2,6 +2,10 @@
 
 A Python handler never runs on a native abort. So libc's ``sleep`` is the handler: it is given the
 signal's number, and parks the dying thread for that many seconds without the GIL.
+
+Reading a running thread's frames from a signal handler can fault, which would lose the trace. So a
+thread that is to be parked writes its own stack alone, and the others are written under the GIL. If
+that is not to be had, no frame moves, and the sidecar asks for them with a spare signal.
 """
 
 from __future__ import annotations
@@ -21,7 +25,20 @@ from pulsegrad.crash.outlet import Outlet
 from pulsegrad.store import evidence
 from pulsegrad.swap import swap
 
-_PARKED = {b"Aborted": signal.SIGABRT, b"Segmentation": signal.SIGSEGV}
+_WORDS = {
+    "SIGABRT": b"Aborted",
+    "SIGSEGV": b"Segmentation",
+    "SIGBUS": b"Bus error",
+    "SIGFPE": b"Floating",
+    "SIGILL": b"Illegal",
+}
+_PARKED = {word: signal.Signals[name] for name, word in _WORDS.items() if hasattr(signal, name)}
+
+
+def _spare_signal() -> int:
+    """A real-time signal that Python knows no handler of; 0 if there is none."""
+    numbers = range(signal.SIGRTMAX - 3, signal.SIGRTMIN, -1)
+    return next((number for number in numbers if signal.getsignal(number) is signal.SIG_DFL), 0)
 
 
 class Fatal(Handlers):
@@ -32,6 +49,7 @@ class Fatal(Handlers):
         self._theirs = self._their_file()
         self._outlet: Outlet | None = None
         self._saved: dict[int, Any] = {}
+        self._spare = 0
         super().__init__(tuple(_PARKED.values()), undo)
         swap(undo, faulthandler, "enable", self._enable)
         swap(undo, faulthandler, "disable", self._disable)
@@ -56,11 +74,14 @@ class Fatal(Handlers):
         return is_enabled() if self._closed else self._theirs is not None
 
     def _arm(self) -> None:
+        self._spare = _spare_signal() if self._parks else 0
         try:
-            self._outlet = Outlet(self._path, self._theirs, held=self._parks)
+            self._outlet = Outlet(self._path, self._theirs, self._parks, self._spare)
         except ValueError:  # They have closed their file.
-            self._outlet = Outlet(self._path, held=self._parks)
+            self._outlet = Outlet(self._path, None, self._parks, self._spare)
         disable()
+        if self._spare:
+            faulthandler.register(self._spare, self._outlet.descriptor)
         if self._parks:  # Under faulthandler, which hands a signal on after writing the stacks.
             libc = ctypes.CDLL(None)
             for number in map(int, _PARKED.values()):
@@ -68,8 +89,8 @@ class Fatal(Handlers):
                 libc.sigaction(number, None, self._saved[number])
                 # A fault comes again when the handler returns, and must then be fatal. A second
                 # thread's abort must be parked like the first.
-                (libc.sysv_signal if number == signal.SIGSEGV else libc.signal)(number, libc.sleep)
-        enable(self._outlet.descriptor, all_threads=True)
+                (libc.signal if number == signal.SIGABRT else libc.sysv_signal)(number, libc.sleep)
+        enable(self._outlet.descriptor, all_threads=not self._spare)
 
     def _disarm(self) -> None:
         disable()
@@ -81,14 +102,19 @@ class Fatal(Handlers):
         outlet, self._outlet = self._outlet, None
         if outlet:
             outlet.close()
+        if self._spare:
+            faulthandler.unregister(self._spare)
 
     def parked(self) -> signal.Signals | None:
-        """The signal that a thread has just been parked in, if any."""
+        """The signal that a thread has just been parked in, if any. It completes the stacks."""
         outlet = self._outlet
         text = outlet.news() if self._parks and outlet else b""
         if outlet and outlet.broken and outlet is self._outlet:
             self.stop_parking()
-        return next((number for word, number in _PARKED.items() if word in text), None)
+        number = next((number for word, number in _PARKED.items() if word in text), None)
+        if number and outlet and outlet is self._outlet and self._spare:
+            faulthandler.dump_traceback(outlet.descriptor)
+        return number
 
     def stop_parking(self) -> None:
         """From now on a fatal signal only leaves stacks."""

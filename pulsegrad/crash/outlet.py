@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+_SIDECAR = Path(__file__).with_name("sidecar.py")
 DEADLINE = 13.0
 """Seconds for which a death may be held back."""
 
@@ -17,10 +18,11 @@ class Outlet:
     """A descriptor that leads to our file, and to the user's if they have one.
 
     With ``held``, output means that a death is being held back. It is then heard of even if the
-    disk is full or the store is gone, and the process is killed at the deadline.
+    disk is full or the store is gone, and the process is killed at the deadline. It is sent the
+    ``spare`` signal if the other threads' stacks do not follow.
     """
 
-    def __init__(self, path: Path, theirs: Any = None, held: bool = False) -> None:
+    def __init__(self, path: Path, theirs: Any = None, held: bool = False, spare: int = 0) -> None:
         self.broken = False
         """Whether the sidecar has gone, so that nothing more is heard."""
         self._file = self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
@@ -39,7 +41,7 @@ class Outlet:
                 os.set_blocking(self._bell, False)
                 targets.append(rope)
                 lent.callback(os.close, rope)
-            words = (Path(__file__).with_name("sidecar.py"), self._pid, DEADLINE * held, *targets)
+            words = (_SIDECAR, self._pid, DEADLINE * held, spare, *targets)
             self._sidecar = subprocess.Popen(
                 [sys.executable, "-I", "-S", *map(str, words)],
                 stdin=subprocess.PIPE,

@@ -1,9 +1,10 @@
 """A small process beside a guarded one, for what cannot be done from inside a dying process.
 
-    sidecar.py PARENT SECONDS FD...
+    sidecar.py PARENT SECONDS SIGNAL FD...
 
 It copies faulthandler's output from standard input to each descriptor. With SECONDS above 0, it
 kills a parent that is still there so long after the output began: that one's rescue is stuck.
+With SIGNAL above 0, it sends that to a parent that is slow to add all its threads' stacks.
 It is run by path, and imports nothing but the standard library.
 """
 
@@ -14,6 +15,7 @@ import sys
 import time
 
 _PAUSE = 0.03
+_SLOW = 2.0
 
 
 def _write(descriptor: int, text: bytes) -> None:
@@ -24,7 +26,7 @@ def _write(descriptor: int, text: bytes) -> None:
         return
 
 
-def main(parent: int, seconds: float, descriptors: list[int]) -> None:
+def main(parent: int, seconds: float, spare: int, descriptors: list[int]) -> None:
     """With a deadline the last descriptor is a bell: it gets a dump's start, once that is whole."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)  # A scheduler signals every process of its job.
@@ -37,6 +39,7 @@ def main(parent: int, seconds: float, descriptors: list[int]) -> None:
             for descriptor in descriptors:
                 _write(descriptor, chunk)
             start, over = (start + chunk)[:100], not chunk
+            spare *= b"hread 0x" not in chunk
         if bell is None:
             continue
         began = began or time.monotonic()
@@ -44,10 +47,13 @@ def main(parent: int, seconds: float, descriptors: list[int]) -> None:
         if over or not busy or waited > 10 * _PAUSE:
             _write(bell, start)
             start = b""
+        if spare and waited > _SLOW and not over and os.getppid() == parent:
+            os.kill(parent, spare)
+            spare = 0
         if waited > seconds and not over and os.getppid() == parent:
             os.kill(parent, signal.SIGKILL)
         over |= waited > seconds
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), float(sys.argv[2]), [int(word) for word in sys.argv[3:]])
+    main(int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]), [*map(int, sys.argv[4:])])

@@ -61,7 +61,7 @@ def _training_stack(folder: Path) -> list[tuple[str, str, str]]:
             if thread:
                 parts = [part for part in parts if f"{thread:x} (" in part[:40]]
             else:  # Where the signal found it, rather than where its handler has taken it since.
-                parts = [part for part in parts if part.startswith("Stack")] or parts
+                parts.sort(key=lambda part: part.startswith("Stack"))
             stacks = [frames for frames in map(_FRAME.findall, parts) if frames]
             main = [frames for frames in stacks if "threading.py" not in frames[-1][0]]
             stacks = stacks if thread else main

@@ -19,6 +19,11 @@ DEATHS = {
 }
 
 
+def dump_faulted(artifacts):
+    """faulthandler's own limit: it can fault on a running thread's frames, and then stops short."""
+    return "Extension modules" not in Path(artifacts["stacks"]).read_text(errors="replace")
+
+
 def die(state, death, **settings):
     number, status = DEATHS[death]
     code = victim.run(
@@ -38,7 +43,11 @@ def operations(artifacts):
 @pytest.mark.parametrize("state", ["training", "blocked", "gil"])
 @pytest.mark.parametrize("death", DEATHS)
 def test_by_default_it_dies_of_its_own_signal_and_leaves_stacks(state, death):
-    code, artifacts = die(state, death)
+    for _ in range(5):
+        code, artifacts = die(state, death)
+        if (state, death, code) != ("training", "abort", -signal.SIGSEGV):
+            break
+        assert dump_faulted(artifacts)
     assert code == -DEATHS[death][0]
     assert ("stacks" in artifacts, "trace" in artifacts) == (death != "kill", False)
     if death != "kill" and state != "training":
@@ -53,12 +62,14 @@ def test_with_a_profile_the_trace_is_saved_first(state, death):
     assert "aten::addmm" in operations(artifacts)
     if state == "blocked":
         assert "the_stuck_operation" in cli_json("summary")["death"]["unfinished"]
+        assert "in stuck_here" in cli("summary").output
 
 
 @pytest.mark.parametrize("death", DEATHS)
 def test_windows_saved_in_advance_survive_a_held_gil(death):
     code, artifacts = die("gil", death, profile={"save_every": 1})
     assert code == -(signal.SIGKILL if death == "term" else DEATHS[death][0])
+    assert death == "kill" or "in stuck_here" in Path(artifacts["stacks"]).read_text()
     assert "aten::addmm" in operations(artifacts)
 
 
