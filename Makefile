@@ -5,6 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 # Most of what is installed is never imported, so it is compiled on first use.
 INSTALL := install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test lint test-old-clients generate

@@ -132,7 +132,7 @@ def main():
         choices=["floor", "pulsegrad", "profile", *TRACKERS],
     )
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seconds", type=float, default=40, help="of training, for each process")
+    parser.add_argument("--seconds", type=float, default=30, help="of training, for each process")
     parser.add_argument("--block-seconds", type=float, default=0.1)
     options = parser.parse_args()
     print(
