@@ -17,6 +17,8 @@ Values = list[float] | Tensor
 
 _LARGE = 1 << 17
 """A CPU kernel sums in float32, which is good to about 1e-5 up to this many elements."""
+_AT_ONCE = 96
+"""On the CPU, so few results reuse each other's memory and set off no garbage collection."""
 _ROW = 4096
 _CHUNK = 1 << 18
 TINY = 1e-15
@@ -106,8 +108,12 @@ def _reduce(route: str, tensors: list[Tensor]) -> Values:
     if route == "large":
         values = [_large(tensor) for tensor in tensors]
     else:
-        norms = foreach_norm(tensors if route == "wide" else [t.float() for t in tensors])
-        values = list(map(Tensor.item, norms))
+        values = []
+        for start in range(0, len(tensors), _AT_ONCE):
+            some = tensors[start : start + _AT_ONCE]
+            values += map(
+                Tensor.item, foreach_norm(some if route == "wide" else [t.float() for t in some])
+            )
     if min(values) > TINY and sum(values) < math.inf:
         return values
     return [

@@ -8,9 +8,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pulsegrad.capture.clipping import Clip
-from pulsegrad.capture.norms import Plans
+from pulsegrad.capture.norms import Plan, Plans
 from pulsegrad.capture.record import Reading
 from pulsegrad.capture.scaling import Scale, key_of
+
+
+def read_unclipped(parameters: list[Tensor], plan: Plan, scale: Scale | None) -> Reading:
+    """The norms of gradients as they are now."""
+    parts = plan.read([parameter.grad for parameter in parameters])
+    return Reading(parts, bool(scale and scale.applies))
 
 
 def read_gradients(
@@ -34,5 +40,4 @@ def read_gradients(
             return readings
         parameters = [parameter for parameter in parameters if id(parameter) not in clip.ids]
         plan = plans.get(parameters)
-    parts = plan.read([parameter.grad for parameter in parameters])
-    return [*readings, Reading(parts, bool(scale and scale.applies))]
+    return [*readings, read_unclipped(parameters, plan, scale)]

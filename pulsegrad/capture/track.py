@@ -25,7 +25,7 @@ from pulsegrad.capture.numbering import Numbering
 from pulsegrad.capture.objective import Objective
 from pulsegrad.capture.outlet import Outlet
 from pulsegrad.capture.passes import Pass
-from pulsegrad.capture.readings import read_gradients
+from pulsegrad.capture.readings import read_gradients, read_unclipped
 from pulsegrad.capture.record import Record
 from pulsegrad.capture.sampler import Sample, Sampler
 from pulsegrad.capture.scaling import Scale
@@ -258,7 +258,12 @@ class Track:
             record.values["loss_scale"] = scale.value
             record.values["skipped"] = record.values.get("skipped", 0.0) + scale.skipped
         if member.counted and self.reads:
-            readings = read_gradients(optimizer, id(member), parameters, self._plans, clips, scale)
+            if clips:
+                readings = read_gradients(
+                    optimizer, id(member), parameters, self._plans, clips, scale
+                )
+            else:
+                readings = [read_unclipped(parameters, plan, scale)]
             record.readings += readings
             self._training = (modes := self.modes())[0]
             changed = self.glance.changed(key, modes, record.values.get("lr"))

@@ -27,9 +27,9 @@ from pulsegrad.sinks.tracker import HEALTH, TrackerSink, recall, remember, requi
 from pulsegrad.store.paths import new_id
 from pulsegrad.text import encodable
 
-_BATCH, _LARGEST_BATCH = 250, 1000
+_BATCH, _LARGEST_BATCH = 500, 1000
 """Large requests hold a SQLite backend's lock for long enough to slow the user's calls."""
-_PERIOD = 5.0
+_PERIOD = 15.0
 _REQUEST_SECONDS = 30.0
 _DESCRIPTION, _TABLES = "mlflow.note.content", "mlflow.loggedArtifacts"
 _SOURCE = "mlflow.source.name"
