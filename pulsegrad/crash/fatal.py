@@ -2,10 +2,6 @@
 
 A Python handler never runs on a native abort. So libc's ``sleep`` is the handler: it is given the
 signal's number, and parks the dying thread for that many seconds without the GIL.
-
-Reading a running thread's frames from a signal handler can fault, which would lose the trace. So a
-thread that is to be parked writes its own stack alone, and the others are written under the GIL. If
-that is not to be had, no frame moves, and the sidecar asks for them with a spare signal.
 """
 
 from __future__ import annotations
@@ -20,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from pulsegrad._private.python import faulthandler_files
+from pulsegrad.crash import actions
 from pulsegrad.crash.handlers import Handlers
 from pulsegrad.crash.outlet import Outlet
 from pulsegrad.store import evidence
@@ -35,21 +32,16 @@ _WORDS = {
 _PARKED = {word: signal.Signals[name] for name, word in _WORDS.items() if hasattr(signal, name)}
 
 
-def _spare_signal() -> int:
-    """A real-time signal that Python knows no handler of; 0 if there is none."""
-    numbers = range(signal.SIGRTMAX - 3, signal.SIGRTMIN, -1)
-    return next((number for number in numbers if signal.getsignal(number) is signal.SIG_DFL), 0)
-
-
 class Fatal(Handlers):
-    """To the user's code, faulthandler seems to be as they left it."""
+    """To the user's code, faulthandler seems to be as they left it.
 
-    def __init__(self, folder: Path, undo: ExitStack, parks: bool) -> None:
-        self._path, self._parks = folder / evidence.STACKS, parks
+    It parks a dying thread if it is given a ``rescuer``, the native id of the thread that looks out.
+    """
+
+    def __init__(self, folder: Path, undo: ExitStack, rescuer: int) -> None:
+        self._path, self._rescuer = folder / evidence.STACKS, rescuer
         self._theirs = self._their_file()
-        self._outlet: Outlet | None = None
-        self._saved: dict[int, Any] = {}
-        self._spare = 0
+        self._saved: dict[int, actions.Action] = {}
         super().__init__(tuple(_PARKED.values()), undo)
         swap(undo, faulthandler, "enable", self._enable)
         swap(undo, faulthandler, "disable", self._disable)
@@ -74,52 +66,49 @@ class Fatal(Handlers):
         return is_enabled() if self._closed else self._theirs is not None
 
     def _arm(self) -> None:
-        self._spare = _spare_signal() if self._parks else 0
         try:
-            self._outlet = Outlet(self._path, self._theirs, self._parks, self._spare)
+            self._outlet = Outlet(self._path, self._theirs, self._rescuer)
         except ValueError:  # They have closed their file.
-            self._outlet = Outlet(self._path, None, self._parks, self._spare)
+            self._outlet = Outlet(self._path, None, self._rescuer)
         disable()
-        if self._spare:
-            faulthandler.register(self._spare, self._outlet.descriptor)
-        if self._parks:  # Under faulthandler, which hands a signal on after writing the stacks.
+        if self._rescuer:  # Under faulthandler, which hands a signal on after writing the stacks.
             libc = ctypes.CDLL(None)
             for number in map(int, _PARKED.values()):
-                self._saved[number] = ctypes.create_string_buffer(256)
-                libc.sigaction(number, None, self._saved[number])
+                if action := actions.get(number):
+                    self._saved[number] = action
                 # A fault comes again when the handler returns, and must then be fatal. A second
                 # thread's abort must be parked like the first.
                 (libc.signal if number == signal.SIGABRT else libc.sysv_signal)(number, libc.sleep)
-        enable(self._outlet.descriptor, all_threads=not self._spare)
+        enable(self._outlet.descriptor, self._outlet.all_threads)
+        for number in _PARKED.values():
+            self._outlet.serves(number)
 
     def _disarm(self) -> None:
         disable()
         while self._saved:
-            ctypes.CDLL(None).sigaction(*self._saved.popitem(), None)
+            actions.put(*self._saved.popitem())
         if self._theirs is not None:
             with suppress(OSError, ValueError):
                 enable(self._theirs)
         outlet, self._outlet = self._outlet, None
         if outlet:
             outlet.close()
-        if self._spare:
-            faulthandler.unregister(self._spare)
 
     def parked(self) -> signal.Signals | None:
         """The signal that a thread has just been parked in, if any. It completes the stacks."""
         outlet = self._outlet
-        text = outlet.news() if self._parks and outlet else b""
+        text = outlet.news() if self._rescuer and outlet else b""
         if outlet and outlet.broken and outlet is self._outlet:
             self.stop_parking()
         number = next((number for word, number in _PARKED.items() if word in text), None)
-        if number and outlet and outlet is self._outlet and self._spare:
-            faulthandler.dump_traceback(outlet.descriptor)
+        if number and outlet and outlet is self._outlet:
+            outlet.complete()
         return number
 
     def stop_parking(self) -> None:
         """From now on a fatal signal only leaves stacks."""
         with self._aside():
-            self._parks = False
+            self._rescuer = 0
 
     def let_go(self) -> None:
         """Leave the signal to earlier handlers. The stacks have been written already."""

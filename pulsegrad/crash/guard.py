@@ -93,15 +93,15 @@ class Guard:
                     Note("coverage", "profile", f"no trace is kept: this torch lacks {lacks}")
                 )
             rescues = bool(settings.profile and not lacks)
+            self._thread.start()
+            rescuer = rescues * (self._thread.native_id or 0)
             if settings.crash_guard:
-                self._fatal = Fatal(folder, self._undo, parks=rescues)
+                self._fatal = Fatal(folder, self._undo, rescuer)
                 if hasattr(faulthandler, "register"):
-                    self._sigterm = Sigterm(folder, self._undo, may_defer=rescues)
+                    self._sigterm = Sigterm(folder, self._undo, rescuer)
                 self._watch_sudden_exits(folder)
             if settings.profile and rescues:
                 self._rolling = Rolling(settings.profile, folder, self._undo, self._host.note)
-        if self._folder:
-            self._thread.start()
 
     def _watch_sudden_exits(self, folder: Path) -> None:
         """Both calls keep the GIL and skip every handler, so no other thread gets a word in."""
@@ -225,17 +225,18 @@ class Guard:
     def _watch(self) -> None:
         assert self._heartbeat is not None
         seen, quiet, last, asked, noted = 0, 0.0, time.monotonic(), 0.0, 0.0
-        watch_after = min(5.0, self._stall.floor / 4)
+        watch_after, profiles = min(5.0, self._stall.floor / 4), self._settings.profile
         with self._part("the crash guard"):
-            while not self._closed.wait(_ALERT if self._rolling or quiet > watch_after else _CALM):
+            while not self._closed.wait(_ALERT if profiles or quiet > watch_after else _CALM):
                 # A suspended process has not stalled.
                 elapsed, last = min(time.monotonic() - last, 1.0), time.monotonic()
                 self._heartbeat.beat()
                 self._rescue_if_dying()
                 if self._trace_wanted:
                     self.save_trace()
-                if self._rolling:
-                    self._rolling.tend()
+                for part in (self._rolling, self._fatal, self._sigterm):
+                    if part:
+                        part.tend()
                 if seen != self._steps:
                     self._moved(first=not seen, noted=bool(noted))
                     seen, quiet, noted = self._steps, 0.0, 0.0

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from typing import Any
 
+from pulsegrad.crash.outlet import Outlet
 from pulsegrad.swap import swap
 
 
@@ -22,6 +23,7 @@ class Handlers:
 
     def __init__(self, numbers: Collection[int], undo: ExitStack) -> None:
         self._closed = False
+        self._outlet: Outlet | None = None
         original = signal.signal
 
         @wraps(original)
@@ -52,6 +54,11 @@ class Handlers:
             if not self._closed:
                 with suppress(OSError, ValueError):
                     self._arm()
+
+    def tend(self) -> None:
+        """Call now and then, from any thread."""
+        if outlet := self._outlet:
+            outlet.tend()
 
     def close(self) -> None:
         """Give the signals back."""

@@ -25,6 +25,7 @@ from torch.autograd.profiler import record_function
 
 from pulsegrad._private import profiler
 from pulsegrad._private.python import interrupt_main
+from pulsegrad.crash.actions import spare_signal
 from pulsegrad.crash.handlers import on_main_thread
 from pulsegrad.records import Note
 from pulsegrad.settings import Profile
@@ -114,8 +115,7 @@ class Rolling:
         self._stepped = time.thread_time()
         self._cut_at = self._stepped + _PIECE_SECONDS
         # No signal is ever sent: its number only names a handler for the main thread to run.
-        numbers = range(signal.SIGRTMAX - 3, signal.SIGRTMIN, -1)
-        self._call = next(n for n in numbers if signal.getsignal(n) is signal.SIG_DFL)
+        self._call = spare_signal()
         signal.signal(self._call, torch.compiler.disable(self._called))
         undo.callback(self._leave)
         self._advance(may_start=True)

@@ -1,10 +1,10 @@
 """A small process beside a guarded one, for what cannot be done from inside a dying process.
 
-    sidecar.py PARENT SECONDS SIGNAL FD...
+    sidecar.py PARENT SECONDS THREAD SIGNAL FD...
 
 It copies faulthandler's output from standard input to each descriptor. With SECONDS above 0, it
 kills a parent that is still there so long after the output began: that one's rescue is stuck.
-With SIGNAL above 0, it sends that to a parent that is slow to add all its threads' stacks.
+With SIGNAL above 0, it sends that to the parent's THREAD, if that is slow to add all threads' stacks.
 It is run by path, and imports nothing but the standard library.
 """
 
@@ -13,6 +13,7 @@ import select
 import signal
 import sys
 import time
+from contextlib import suppress
 
 _PAUSE = 0.03
 _SLOW = 2.0
@@ -26,7 +27,7 @@ def _write(descriptor: int, text: bytes) -> None:
         return
 
 
-def main(parent: int, seconds: float, spare: int, descriptors: list[int]) -> None:
+def main(parent: int, seconds: float, thread: int, spare: int, descriptors: list[int]) -> None:
     """With a deadline the last descriptor is a bell: it gets a dump's start, once that is whole."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)  # A scheduler signals every process of its job.
@@ -48,7 +49,8 @@ def main(parent: int, seconds: float, spare: int, descriptors: list[int]) -> Non
             _write(bell, start)
             start = b""
         if spare and waited > _SLOW and not over and os.getppid() == parent:
-            os.kill(parent, spare)
+            with suppress(OSError):
+                os.kill(thread, spare)  # Linux prefers the thread that is named.
             spare = 0
         if waited > seconds and not over and os.getppid() == parent:
             os.kill(parent, signal.SIGKILL)
@@ -56,4 +58,5 @@ def main(parent: int, seconds: float, spare: int, descriptors: list[int]) -> Non
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]), [*map(int, sys.argv[4:])])
+    _thread, _spare, *_descriptors = map(int, sys.argv[3:])
+    main(int(sys.argv[1]), float(sys.argv[2]), _thread, _spare, _descriptors)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import faulthandler
 import os
 import signal
@@ -14,32 +13,13 @@ from signal import SIGTERM
 from typing import Any, NamedTuple
 
 from pulsegrad._private.python import faulthandler_files
+from pulsegrad.crash import actions
 from pulsegrad.crash.handlers import Handlers, on_main_thread
 from pulsegrad.crash.outlet import Outlet
 from pulsegrad.store import evidence
 from pulsegrad.swap import swap
 
-_SA_NODEFER = 0x40000000
 _set_handler = signal.signal
-
-
-class _Action(ctypes.Structure):
-    """Linux's ``struct sigaction``."""
-
-    _fields_ = (
-        ("handler", ctypes.c_void_p),
-        ("mask", ctypes.c_char * 128),
-        ("flags", ctypes.c_int),
-        ("restorer", ctypes.c_void_p),
-    )
-
-
-def _action() -> _Action | None:
-    """What the kernel does with SIGTERM. Python knows nothing of a native library's handler."""
-    if sys.platform != "linux":
-        return None
-    ctypes.CDLL(None).sigaction(int(SIGTERM), None, ctypes.byref(action := _Action()))
-    return action
 
 
 class _Theirs(NamedTuple):
@@ -55,15 +35,14 @@ class Sigterm(Handlers):
 
     live: Sigterm | None = None
 
-    def __init__(self, folder: Path, undo: ExitStack, may_defer: bool) -> None:
+    def __init__(self, folder: Path, undo: ExitStack, rescuer: int) -> None:
         self.owed = False
         """Whether a SIGTERM has been held back, which the process must still die of."""
         self._path, self._pid = folder / evidence.SIGTERM, os.getpid()
-        self._may_defer = may_defer and self._pid != 1  # The first process does not die of it.
+        self._rescuer = rescuer if self._pid != 1 else 0  # The first process does not die of it.
         self._register, self._unregister = faulthandler.register, faulthandler.unregister
         self._theirs = self._find_theirs()
-        self._outlet: Outlet | None = None
-        self._defers = self._partial = False
+        self._defers = False
         self._handler = signal.getsignal(SIGTERM)
         Sigterm.live = self
         super().__init__((SIGTERM,), undo)
@@ -71,12 +50,12 @@ class Sigterm(Handlers):
         swap(undo, faulthandler, "unregister", self._unregistered)
 
     def _find_theirs(self) -> _Theirs | None:
-        action, files = _action(), faulthandler_files()
+        action, files = actions.get(SIGTERM), faulthandler_files()
         if not self._unregister(SIGTERM):
             return None
         for file in faulthandler_files():
             files.remove(file)
-        chain = action is None or bool(action.flags & _SA_NODEFER)
+        chain = action is None or bool(action.flags & actions.NO_DEFER)
         self._register(SIGTERM, *(theirs := _Theirs(files[0] if files else 2, True, chain)))
         return theirs
 
@@ -110,16 +89,15 @@ class Sigterm(Handlers):
         if self._handler is signal.SIG_IGN:
             return
         self._unregister(SIGTERM)
-        action, chain = _action(), theirs is None or theirs.chain
-        fatal = chain and self._handler is signal.SIG_DFL and not (action and action.handler)
-        self._defers = fatal and self._may_defer
-        self._outlet = Outlet(self._path, theirs and theirs.file, held=self._defers)
-        # A signal handler that reads the frames of a running thread can crash. So if the process
-        # is to live, it reads only its own, and `heard` adds the others.
-        self._partial = not fatal and not (theirs and theirs.all_threads)
-        self._register(
-            SIGTERM, self._outlet.descriptor, not self._partial, chain and not self._defers
+        chain = theirs is None or theirs.chain
+        fatal = chain and self._handler is signal.SIG_DFL and not actions.handler(SIGTERM)
+        self._defers = fatal and bool(self._rescuer)
+        outlet = self._outlet = Outlet(
+            self._path, theirs and theirs.file, self._rescuer if fatal else 0, fatal
         )
+        outlet.all_threads |= bool(theirs and theirs.all_threads and not fatal)
+        self._register(SIGTERM, outlet.descriptor, outlet.all_threads, chain and not self._defers)
+        outlet.serves(SIGTERM)
         # Otherwise a blocked system call would resume, and the user's handler would have to wait.
         signal.siginterrupt(SIGTERM, True)
 
@@ -154,13 +132,12 @@ class Sigterm(Handlers):
         outlet = self._outlet
         if outlet and outlet.news():
             self.owed |= self._defers
-            if self._partial:
-                faulthandler.dump_traceback(outlet.descriptor)
-                outlet.news()
+            outlet.complete()
+            outlet.news()
             return True
         if outlet and outlet.broken and outlet is self._outlet:
             with self._aside():
-                self._may_defer = False
+                self._rescuer = 0
         return self.owed
 
     def close(self) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from pulsegrad.records import Status
 
 PROCESS = "process.json"
-STACKS = "stacks.txt"
-"""Written by faulthandler on a fatal signal."""
-SIGTERM = "sigterm.txt"
+STACKS = "fatal/stacks.txt"
+"""Written by faulthandler on a fatal signal. Any write to its folder freezes threads."""
+SIGTERM = "sigterm/stacks.txt"
 """Written by faulthandler on SIGTERM. Having its own file tells the two deaths apart."""
 STALL = "stall.txt"
 STALLED = "stalled"

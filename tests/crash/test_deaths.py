@@ -19,11 +19,6 @@ DEATHS = {
 }
 
 
-def dump_faulted(artifacts):
-    """faulthandler's own limit: it can fault on a running thread's frames, and then stops short."""
-    return "Extension modules" not in Path(artifacts["stacks"]).read_text(errors="replace")
-
-
 def die(state, death, **settings):
     number, status = DEATHS[death]
     code = victim.run(
@@ -43,15 +38,22 @@ def operations(artifacts):
 @pytest.mark.parametrize("state", ["training", "blocked", "gil"])
 @pytest.mark.parametrize("death", DEATHS)
 def test_by_default_it_dies_of_its_own_signal_and_leaves_stacks(state, death):
-    for _ in range(5):
-        code, artifacts = die(state, death)
-        if (state, death, code) != ("training", "abort", -signal.SIGSEGV):
-            break
-        assert dump_faulted(artifacts)
+    code, artifacts = die(state, death)
     assert code == -DEATHS[death][0]
     assert ("stacks" in artifacts, "trace" in artifacts) == (death != "kill", False)
     if death != "kill" and state != "training":
         assert "in stuck_here" in cli("summary").output
+
+
+@pytest.mark.parametrize("theirs", [False, True])
+@pytest.mark.parametrize(
+    ("death", "busy"), [("abort", "main"), ("abort", "other"), ("term", "other")]
+)
+def test_running_threads_are_held_still_for_their_stacks(death, busy, theirs):
+    number = DEATHS[death][0]
+    send = number if death == "term" else None
+    assert victim.run(victim.among_busy_frames, death, busy, theirs, send=send) == -number
+    eventually(lambda: "in churn" in Path(pug.load().run.artifacts["stacks"]).read_text())
 
 
 @pytest.mark.parametrize("state", ["training", "blocked"])
@@ -60,6 +62,7 @@ def test_with_a_profile_the_trace_is_saved_first(state, death):
     code, artifacts = die(state, death, profile=True)
     assert code == -DEATHS[death][0]
     assert "aten::addmm" in operations(artifacts)
+    assert "in _work" in Path(artifacts["stacks"]).read_text()
     if state == "blocked":
         assert "the_stuck_operation" in cli_json("summary")["death"]["unfinished"]
         assert "in stuck_here" in cli("summary").output

@@ -105,6 +105,7 @@ def _rank(number, frame, files):
         evidence.SIGTERM: stack,
         **files,
     }.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     return str(folder)
 

@@ -125,6 +125,35 @@ def with_own_faulthandler(ready, when):
         os.abort()
 
 
+def _small_frames(depth):
+    return depth and _small_frames(depth - 1)
+
+
+def _large_frames(depth, a=1, b=2, c=3, d=4, e=5, f=6, g=7, h=8, i=9, j=10, k=11):
+    return depth and _large_frames(depth - 1)
+
+
+def among_busy_frames(ready, death, busy, theirs):
+    """Frames come and go so fast that reading them from a signal handler often faults."""
+
+    def churn():
+        while True:
+            _small_frames(60)
+            _large_frames(30)
+
+    if theirs:
+        faulthandler.enable(file := open("theirs.txt", "w"))  # noqa: SIM115
+        faulthandler.register(signal.SIGTERM, file, chain=True)
+    pug.init()
+    if busy == "other":
+        threading.Thread(target=churn).start()
+        time.sleep(1)
+    if death == "abort":
+        abort_soon()
+    ready.send(True)
+    churn() if busy == "main" else stuck_here("blocked")
+
+
 def before_the_first_step(ready):
     pug.init(name="early")
     ready.send(True)
