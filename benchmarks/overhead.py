@@ -12,7 +12,7 @@ import os
 import sys
 import tempfile
 import time
-from statistics import median
+from statistics import fmean, median
 
 import torch
 
@@ -134,6 +134,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=30, help="of training, for each process")
     parser.add_argument("--block-seconds", type=float, default=0.1)
+    parser.add_argument("--repeats", type=int, default=1, help="pairs of processes, averaged")
     options = parser.parse_args()
     print(
         f"| Workload | Steps | Bare step | {' | '.join(options.tools)} | Target "
@@ -143,13 +144,15 @@ def main():
     for workload in options.workloads:
         ratios = {}
         for tool in options.tools:
-            bare, ours, steps = measure(
-                workload, tool, options.device, options.seconds, options.block_seconds
-            )
-            ratios[tool] = (
-                median(a / b for a, b in zip(ours, bare, strict=True)),
-                sum(ours) / sum(bare),
-            )
+            found = []
+            for _ in range(options.repeats):
+                bare, ours, steps = measure(
+                    workload, tool, options.device, options.seconds, options.block_seconds
+                )
+                middle = median(a / b for a, b in zip(ours, bare, strict=True))
+                found.append((middle, sum(ours) / sum(bare)))
+                print(workload, tool, *(f"{ratio:.3f}" for ratio in found[-1]), file=sys.stderr)
+            ratios[tool] = tuple(map(fmean, zip(*found, strict=True)))
         limits = {"pulsegrad": TARGETS[workload]}
         limits |= dict.fromkeys(
             TRACKERS, max(ratios.get("pulsegrad", [TARGETS[workload]])) + SINK_ALLOWANCE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import ctypes
 import faulthandler
 import gc
 import multiprocessing
@@ -69,6 +70,12 @@ def frame_of(thread: int) -> FrameType | None:
 def interrupt_main(number: int) -> None:
     """Have the main thread run a signal's Python handler. No system call is interrupted."""
     _thread.interrupt_main(number)  # type: ignore[arg-type]
+
+
+def end_thread(thread: threading.Thread) -> None:
+    """Have it raise ``SystemExit`` when it next runs Python code."""
+    ident, error = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
 
 
 def faulthandler_files() -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from pulsegrad._private.pytorch import foreach_norm
 
 Ids = tuple[int, ...]
+Route = tuple[Any, ...]
 Values = list[float] | Tensor
 """Numbers for tensors on the CPU; otherwise one tensor that is still on the device."""
 
@@ -19,8 +21,12 @@ _LARGE = 1 << 17
 """A CPU kernel sums in float32, which is good to about 1e-5 up to this many elements."""
 _AT_ONCE = 96
 """On the CPU, so few results reuse each other's memory and set off no garbage collection."""
+_ALIKE, _SMALL, _STACK = 8, 1 << 13, 1 << 16
+"""So many small tensors of one shape are quicker to read in stacks of so many elements."""
 _ROW = 4096
 _CHUNK = 1 << 18
+FEW = 64
+"""Up to this many tensors are read in their own order."""
 TINY = 1e-15
 """Below this, squares may have underflowed in float32."""
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -86,7 +92,20 @@ def _large(tensor: Tensor) -> float:
     return math.hypot(total, torch.linalg.vector_norm(flat[whole:]).item())
 
 
-def _route(tensor: Tensor) -> tuple[Any, ...]:
+def _stacked(tensors: list[Tensor]) -> list[float]:
+    """Where tensors are many and small, a call for each costs more than a copy of them all."""
+    sizes = set(map(Tensor.numel, tensors))
+    if len(sizes) > 1 or 0 in sizes:
+        raise RuntimeError("their shapes have changed")
+    values, most = [], max(1, _STACK // sizes.pop())
+    for start in range(0, len(tensors), most):
+        rows = torch.cat(some := tensors[start : start + most]).reshape(len(some), -1)
+        rows = rows.float() if rows.dtype in _HALF else rows
+        values += torch.linalg.vector_norm(rows, dim=1).tolist()
+    return values
+
+
+def _route(tensor: Tensor) -> Route:
     """Tensors with equal routes are reduced together."""
     if type(tensor) not in _PLAIN or tensor.dtype not in _WIDE + _HALF:
         return ("odd", tensor.device, tensor.dtype)
@@ -107,6 +126,8 @@ def _reduce(route: str, tensors: list[Tensor]) -> Values:
         return torch.stack(list(foreach_norm(tensors, 2, **wider)))
     if route == "large":
         values = [_large(tensor) for tensor in tensors]
+    elif route == "alike":
+        values = _stacked(tensors)
     else:
         values = []
         for start in range(0, len(tensors), _AT_ONCE):
@@ -122,21 +143,36 @@ def _reduce(route: str, tensors: list[Tensor]) -> Values:
     ]
 
 
+def _set_apart_alike(routes: dict[Route, dict[int, int]], parameters: Sequence[Tensor]) -> None:
+    for route in (("wide",), ("half",)):
+        shapes: dict[Route, list[int]] = {}
+        for key, place in routes.get(route, {}).items():
+            if (tensor := parameters[place]).dim() and 0 < tensor.numel() <= _SMALL:
+                shapes.setdefault(("alike", tensor.shape, tensor.dtype), []).append(key)
+        for shape, keys in shapes.items():
+            if len(keys) >= _ALIKE:
+                routes[shape] = {key: routes[route].pop(key) for key in keys}
+
+
 class Plan:
     """How to read one list of parameters. It holds none of them."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.ids = frozenset(map(id, parameters))
         self.look = _look(parameters)
-        routes: dict[tuple[Any, ...], dict[int, int]] = {}
+        routes: dict[Route, dict[int, int]] = {}
         for place, parameter in enumerate(parameters):
             if not torch.nn.parameter.is_lazy(parameter):
                 routes.setdefault(_route(parameter), {})[id(parameter)] = place
             else:
                 self.look = None
+        if len(parameters) > FEW:
+            _set_apart_alike(routes, parameters)
         self._groups = [
             (route[0], tuple(members), tuple(members.values())) for route, members in routes.items()
         ]
+        self.is_simple = [*routes] == [("wide",)]
+        """Whether one ``foreach_norm`` reads them all accurately."""
 
     def read(self, tensors: Sequence[Tensor | None]) -> list[Part]:
         """Norms of one tensor for each parameter, such as its gradient. None is left out."""
@@ -163,11 +199,11 @@ class Plans:
     """A bounded cache of plans."""
 
     def __init__(self) -> None:
-        self._known: dict[Ids, Plan] = {}
+        self._known: dict[bytes, Plan] = {}
 
     def get(self, parameters: Sequence[Tensor]) -> Plan:
         """The plan for exactly these parameters."""
-        key = tuple(map(id, parameters))
+        key = struct.pack(f"{len(parameters)}P", *map(id, parameters))
         plan = self._known.get(key)
         if plan is None or plan.look != _look(parameters):
             if len(self._known) > 4096:

@@ -380,5 +380,5 @@ class Observer:
                 and not self._thread.backward
                 and Stride.fits(track, step.optimizer, last)
             ):
-                self._stride = Stride(track, step.optimizer, last, self._ceiling)
+                self._stride = Stride(track, step.optimizer, last, self._plans, self._ceiling)
         return True

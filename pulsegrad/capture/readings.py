@@ -13,22 +13,17 @@ from pulsegrad.capture.record import Reading
 from pulsegrad.capture.scaling import Scale, key_of
 
 
-def read_unclipped(parameters: list[Tensor], plan: Plan, scale: Scale | None) -> Reading:
-    """The norms of gradients as they are now."""
-    parts = plan.read([parameter.grad for parameter in parameters])
-    return Reading(parts, bool(scale and scale.applies))
-
-
 def read_gradients(
     optimizer: Optimizer,
     reader: int,
     parameters: list[Tensor],
+    plan: Plan,
     plans: Plans,
     clips: Sequence[Clip],
     scale: Scale | None,
 ) -> list[Reading]:
     """Gradient norms from before any clipping. Each ``reader`` gets a clipping's norms once."""
-    readings, plan = [], plans.get(parameters)
+    readings = []
     for clip in clips:
         if reader in clip.used or clip.ids.isdisjoint(plan.ids):
             continue
@@ -40,4 +35,5 @@ def read_gradients(
             return readings
         parameters = [parameter for parameter in parameters if id(parameter) not in clip.ids]
         plan = plans.get(parameters)
-    return [*readings, read_unclipped(parameters, plan, scale)]
+    parts = plan.read([parameter.grad for parameter in parameters])
+    return [*readings, Reading(parts, bool(scale and scale.applies))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import time
 
 FIRST = (1, 2, 3, 5, 8, 13, 20, 32, 50, 80, 128, 200)
 """These steps of a run are sampled: most faults are there from the start."""
@@ -28,7 +29,7 @@ class Schedule:
         self._calm_until = self._pressing = 0
         self._pause = 16
         self._costs: list[float] = []
-        self._last: tuple[int, float] | None = None
+        self._last: tuple[int, float, float] | None = None
         # A fixed stride could fall in step with the data, or with a router's habits.
         self._jitter = random.Random(0)
 
@@ -60,12 +61,14 @@ class Schedule:
         self._extra = {count + 1, count + 2, count + 4, count + 10, count + 25}
         return True
 
-    def sampled(self, count: int, cost: float, now: float) -> None:
+    def sampled(self, count: int, cost: float) -> None:
         """Stretch the interval so that samples like this one stay within the budget."""
         self._costs = [*self._costs[-2:], cost]
+        wall, cpu = time.perf_counter(), time.process_time()
         if self._last and count >= self._next:
-            step_time = (now - self._last[1]) / max(1, count - self._last[0])
-            allowed = max(self._budget * step_time, _ALLOWANCE)
+            # Time in which the process only waits earns no samples.
+            worked = min(wall - self._last[1], cpu - self._last[2])
+            allowed = max(self._budget * worked / max(1, count - self._last[0]), _ALLOWANCE)
             interval = min(max(_ELSEWHERE * min(self._costs) / allowed, _SHORTEST), _LONGEST)
             self._next = count + round(interval * self._jitter.uniform(0.8, 1.2))
-        self._last = count, now
+        self._last = count, wall, cpu

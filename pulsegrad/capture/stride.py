@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from pulsegrad._private.pytorch import foreach_norm
 from pulsegrad.capture import graph
-from pulsegrad.capture.norms import TINY
+from pulsegrad.capture.norms import FEW, TINY, Plans
 from pulsegrad.capture.passes import Passes
 from pulsegrad.capture.record import Record
 from pulsegrad.capture.track import Track
@@ -27,12 +27,18 @@ _item = Tensor.item
 class Stride:
     """Made from the record of a step that took the full way."""
 
-    def __init__(self, track: Track, optimizer: Optimizer, last: Record, ceiling: float) -> None:
+    def __init__(
+        self, track: Track, optimizer: Optimizer, last: Record, plans: Plans, ceiling: float
+    ) -> None:
         self.track = track
         self.optimizer = weakref.ref(optimizer)
-        self._ids = last.readings[0].parts[0].ids
+        self._ids = tuple(map(id, parameters := optimizer.param_groups[0]["params"]))
+        self._parts = [part.ids for part in last.readings[0].parts]
+        plan = plans.get(parameters)
+        self._plan = None if plan.is_simple and self._parts == [self._ids] else plan
+        """Needed if some gradients are large or absent."""
         self._stepped = dict(last.stepped)
-        self._shape = (*last.stepped.values(), None, self._ids)
+        self._shape = (*last.stepped.values(), None, *self._parts)
         self._rate = float(last.values["lr"])
         self.ceiling = max(ceiling, float(last.losses[0] or 0.0))
         """A loss above all recent ones is looked at in full, as is any that is not finite."""
@@ -51,11 +57,12 @@ class Stride:
             and clip is None
             and "loss_scale" not in last.values
             and type(last.losses[0]) is type(last.values.get("lr")) is float
-            and len(parts) == 1
-            and len(parts[0].ids) == len(parameters) <= 64
+            and len(parameters) <= FEW
+            and len(parts) > 0
+            and all(type(values) is list and min(values) > TINY for _, values in parts)
             and math.isfinite(last.losses[0])
             and all(type(p) is torch.nn.Parameter and p.is_cpu for p in parameters)
-            and all(p.dtype is torch.float32 and p.numel() <= 1 << 17 for p in parameters)
+            and all(p.dtype is torch.float32 for p in parameters)
         )
 
     def take_loss(self, loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -90,7 +97,14 @@ class Stride:
             or (track.members[id(optimizer)].stateful and not optimizer.state)
         ):
             return False
-        norms = list(map(_item, foreach_norm([parameter.grad for parameter in parameters])))
+        grads = [parameter.grad for parameter in parameters]
+        if self._plan is None:
+            norms = list(map(_item, foreach_norm(grads)))
+        else:
+            parts = self._plan.read(grads)
+            if [part.ids for part in parts] != self._parts:
+                return False
+            norms = [norm for part in parts for norm in part.values]
         if not min(norms) > TINY or not track.glance.usual(id(optimizer), math.hypot(*norms), rate):
             return False
         record = track.open_record(joins=False)

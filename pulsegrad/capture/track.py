@@ -25,7 +25,7 @@ from pulsegrad.capture.numbering import Numbering
 from pulsegrad.capture.objective import Objective
 from pulsegrad.capture.outlet import Outlet
 from pulsegrad.capture.passes import Pass
-from pulsegrad.capture.readings import read_gradients, read_unclipped
+from pulsegrad.capture.readings import read_gradients
 from pulsegrad.capture.record import Record
 from pulsegrad.capture.sampler import Sample, Sampler
 from pulsegrad.capture.scaling import Scale
@@ -258,12 +258,9 @@ class Track:
             record.values["loss_scale"] = scale.value
             record.values["skipped"] = record.values.get("skipped", 0.0) + scale.skipped
         if member.counted and self.reads:
-            if clips:
-                readings = read_gradients(
-                    optimizer, id(member), parameters, self._plans, clips, scale
-                )
-            else:
-                readings = [read_unclipped(parameters, plan, scale)]
+            readings = read_gradients(
+                optimizer, id(member), parameters, plan, self._plans, clips, scale
+            )
             record.readings += readings
             self._training = (modes := self.modes())[0]
             changed = self.glance.changed(key, modes, record.values.get("lr"))
@@ -351,7 +348,7 @@ class Track:
             self.sampler.finish(sample, self.parameters() if whole else None)
             self._tray(record).jobs += sample.tray.jobs
             record.sampled = True
-            self.schedule.sampled(self.count, sample.cost, time.perf_counter())
+            self.schedule.sampled(self.count, sample.cost)
             if sample.suspicious:
                 self.schedule.alarm(self.count + 1)
         if self.sharding.ranks > 1 and census.due(self.count):

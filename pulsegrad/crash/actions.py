@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import signal
 import sys
+from functools import cache
 
 NO_DEFER = 0x40000000
 
@@ -20,17 +21,23 @@ class Action(ctypes.Structure):
     )
 
 
+@cache
+def libc() -> ctypes.CDLL:
+    """The C library. Not on Windows."""
+    return ctypes.CDLL(None)
+
+
 def get(number: int) -> Action | None:
     """None off Linux."""
     if sys.platform != "linux":
         return None
-    ctypes.CDLL(None).sigaction(int(number), None, ctypes.byref(action := Action()))
+    libc().sigaction(int(number), None, ctypes.byref(action := Action()))
     return action
 
 
 def put(number: int, action: Action) -> None:
     """Unlike ``signal.signal``, this works on any thread."""
-    ctypes.CDLL(None).sigaction(int(number), ctypes.byref(action), None)
+    libc().sigaction(int(number), ctypes.byref(action), None)
 
 
 def handler(number: int) -> int | None:
@@ -50,5 +57,5 @@ def spare_signal() -> int:
 def block_during(number: int, other: int) -> None:
     """Keep the ``other`` signal from a thread while it handles this one."""
     if action := get(number):
-        ctypes.CDLL(None).sigaddset(action.mask, other)
+        libc().sigaddset(action.mask, other)
         put(number, action)

@@ -6,7 +6,6 @@ signal's number, and parks the dying thread for that many seconds without the GI
 
 from __future__ import annotations
 
-import ctypes
 import faulthandler
 import signal
 import sys
@@ -72,7 +71,7 @@ class Fatal(Handlers):
             self._outlet = Outlet(self._path, None, self._rescuer)
         disable()
         if self._rescuer:  # Under faulthandler, which hands a signal on after writing the stacks.
-            libc = ctypes.CDLL(None)
+            libc = actions.libc()
             for number in map(int, _PARKED.values()):
                 if action := actions.get(number):
                     self._saved[number] = action

@@ -10,7 +10,6 @@ first word on no thread gets back to its own code. Nothing runs and nothing is s
 
 from __future__ import annotations
 
-import ctypes
 import os
 import signal
 import struct
@@ -30,7 +29,7 @@ def _nap() -> tuple[int, int | None]:
     """The signal and its handler. They stay for good: one that came late would be fatal."""
     if not (number := actions.spare_signal()):
         return 0, None
-    libc = ctypes.CDLL(None)
+    libc = actions.libc()
     libc.signal(number, libc.usleep)
     if not actions.handler(signal.SIGIO):  # It is sent instead when the queue is full.
         libc.signal(int(signal.SIGIO), libc.usleep)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import threading
 import time
@@ -12,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pulsegrad._private.python import end_thread
 from pulsegrad.pipeline.pressure import cells, thinned
 from pulsegrad.plugins import bound_hooks, check_hooks
 from pulsegrad.records import Change, Finding, Run
@@ -157,9 +157,7 @@ class Lane:
             used = time.clock_gettime(time.pthread_getcpuclockid(ident)) - self.cpu_seconds
             if used > _SPIN_SECONDS:
                 self.switch_off(TimeoutError(f"it computed for {used:.0f} s without returning"))
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(ident), ctypes.py_object(SystemExit)
-                )
+                end_thread(self._thread)
 
     def switch_off(self, error: BaseException) -> None:
         """Name the sink, and call it no more."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from pulsegrad._private.python import end_thread
 from pulsegrad.pipeline.detect import Slot
 from pulsegrad.pipeline.pressure import cells, thinned
 from pulsegrad.records import Finding
@@ -170,9 +170,7 @@ class Runner:
         self._aside.remove(line)
         assert line.thread is not None
         # A loop that spins would go on taking the GIL from training, so end it if we can.
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(line.thread.ident or 0), ctypes.py_object(SystemExit)
-        )
+        end_thread(line.thread)
         line.jobs[0].fail(f"detector {slot.name}", TimeoutError(why))
 
     def drain(self, deadline: float) -> bool:

@@ -39,6 +39,21 @@ def tied_weights(truth):
     return plain(truth, model, loss=tokens)
 
 
+@setup
+def a_large_part_and_one_that_wakes(truth):
+    calls = iter(range(STEPS))
+    model = Through(lambda m, x: m.second(m.wide(m.first(x) if next(calls) > 15 else x)))
+    model.wide = nn.Sequential(nn.Linear(8, 400), nn.Linear(400, 400), nn.Linear(400, 8))
+    return plain(truth, model)
+
+
+@setup
+def many_like_layers(truth):
+    model = Through(lambda m, x: m.second(sum(layer(m.first(x)) for layer in m.layers)))
+    model.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(40))
+    return plain(truth, model)
+
+
 def selective(model, x):
     saved = [
         torch.ops.aten.addmm.default,

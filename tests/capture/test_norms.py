@@ -34,6 +34,35 @@ def test_norms_match_float64(dtype, sizes, exponent):
     )
 
 
+@settings(derandomize=True, max_examples=30, deadline=None, database=None)
+@given(
+    st.sampled_from([torch.bfloat16, torch.float32, torch.float64]),
+    st.lists(
+        st.sampled_from([(), (0,), (3,), (8192,), (2, 5), (2, 3, 2, 2)]), min_size=1, max_size=4
+    ),
+    st.integers(-30, 30),
+    st.sampled_from(["", "absent", "sparse", "resized", "channels last"]),
+)
+def test_many_tensors_of_one_shape_keep_their_own_norms(dtype, shapes, exponent, change):
+    generator = torch.Generator().manual_seed(exponent + 30)
+    planned = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes * 70]
+    tensors = [tensor * place * 10.0**exponent for place, tensor in enumerate(planned)]
+    if change == "absent":
+        tensors[::3] = [None] * len(tensors[::3])
+    elif change == "sparse":
+        tensors[5] = tensors[5].to_sparse()
+    elif change == "resized":  # Their total stays the same.
+        tensors[0] = torch.cat([tensors[0].flatten(), tensors[len(shapes)].flatten()])
+        tensors[len(shapes)] = tensors[0][:0]
+    elif change:
+        tensors = [t.to(memory_format=torch.channels_last) if t.dim() == 4 else t for t in tensors]
+    parts = norms.Plan(planned).read(tensors)
+    found = {key: value for part in parts for key, value in zip(*part, strict=True)}
+    pairs = zip(planned, tensors, strict=True)
+    truth = {id(p): t.to_dense().double().norm().item() for p, t in pairs if t is not None}
+    assert found == pytest.approx(truth, rel=1e-5, abs=0)
+
+
 @pytest.mark.parametrize("fill", [torch.Tensor.normal_, lambda tensor: tensor.fill_(0.1)])
 def test_fifty_million_elements(fill):
     tensor = fill(torch.empty(50_000_000))
