@@ -1,17 +1,20 @@
 """CPU time over the bare loop's, background threads included: python -m benchmarks.overhead
 
 A tool and the bare loop each train in a process of their own, and take turns on one core in short
-blocks so that noise cancels. A block is charged all that its process does until its next block. The
-first 10 steps are warm-up. A tracker's column is over a loop that logs its loss to that tracker
-without PulseGrad. With --device cuda, wall time is measured instead.
+blocks so that noise cancels. A block is charged all that its process does until its next block. Two
+like processes differ in speed by a steady 2% or so, so both first train bare, and that ratio is
+divided out. The tool's first 10 steps are warm-up. A tracker's column is over a loop that logs its
+loss to that tracker without PulseGrad. With --device cuda, wall time is measured instead.
 """
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
+from operator import truediv
 from statistics import fmean, median
 
 import torch
@@ -53,71 +56,79 @@ def _serve(pipe, workload, tool, device, folder):
     log = _their_logging(tracker) if tracker in TRACKERS else None
 
     def read_once():
-        torch._foreach_norm([p.grad for p in parameters if p.grad is not None])
+        if tool == "floor" and session:
+            torch._foreach_norm([p.grad for p in parameters if p.grad is not None])
 
-    model, step = training(WORKLOADS[workload], device, *[read_once] * (tool == "floor"))
+    model, step = training(WORKLOADS[workload], device, read_once)
     parameters = [p for p in model.parameters() if p.requires_grad]
-    watched = tool in ("pulsegrad", "profile", *TRACKERS)
-    sinks = [tool] * (tool in TRACKERS)
-    session = pug.init(
-        dir="store",
-        sinks=sinks,
-        profile=tool == "profile",
-        disabled=not watched,
-        discover_plugins=False,
-    )
-    clock, done, began, busy = time.process_time, 0, None, 0.0
-    while True:
-        steps = pipe.recv()
-        if done <= 10:  # Connecting to a tracker is start-up, and is paid once.
-            session.flush(60)
-        pipe.send(None if began is None else busy if device != "cpu" else clock() - began)
-        if not steps:
-            return session.close()
-        began, wall = clock(), time.perf_counter()
-        for done in range(done + 1, done + steps + 1):  # noqa: B020
+    session, numbers, began, busy = None, itertools.count(1), time.process_time(), 0.0
+
+    def train(steps):
+        for _ in range(steps):
             loss = step()
-            if log and done % 10 == 0:
-                log(done, loss.item())
-        if done <= 10:
-            session.flush(60)
+            if log and (number := next(numbers)) % 10 == 0:
+                log(number, loss.item())
         if device != "cpu":
             torch.cuda.synchronize()
-        pipe.send(busy := time.perf_counter() - wall)
+
+    while order := pipe.recv():
+        last = busy if device != "cpu" else time.process_time() - began
+        began, wall = time.process_time(), time.perf_counter()
+        if order == "attach":
+            session = pug.init(
+                dir="store",
+                sinks=[tool] * (tool in TRACKERS),
+                profile=tool == "profile",
+                disabled=tool not in ("pulsegrad", "profile", *TRACKERS),
+                discover_plugins=False,
+            )
+            train(10)
+            session.flush(60)  # Connecting to a tracker is start-up, and is paid once.
+        elif order != "report":
+            train(order)
+        pipe.send((last, busy := time.perf_counter() - wall))
+    session.close()
 
 
 def measure(workload, measured, device, seconds, block_seconds):
-    """Seconds for each block of the bare loop and of the tool, and the steps in a block."""
-    tools = [f"bare+{measured}" if measured in TRACKERS else "bare", measured]
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
-    times = {tool: [] for tool in tools}
+    """The tool's median and total over the bare loop's, its steps, and the seconds of a bare one."""
+    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
 
-    def turn(tool, steps):
-        pipes[tool].send(steps)
-        times[tool].append(pipes[tool].recv())
-        return steps and pipes[tool].recv()
+    def turn(pipe, order):
+        pipe.send(order)
+        return pipe.recv()
+
+    def blocks(seconds):
+        """Seconds for each block, of the bare process and of the tool's."""
+        times = {pipe: [] for pipe in pipes}
+        rounds = max(8, round(seconds / steps / step_seconds))
+        for number in range(rounds + 1):
+            for pipe in pipes[:: -1 if number % 2 else 1]:
+                times[pipe].append(turn(pipe, steps if number < rounds else "report")[0])
+        return [times[pipe][1:] for pipe in pipes]
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for tool in tools:
-            pipes[tool], theirs = context.Pipe()
-            processes.append(
-                context.Process(
-                    target=_serve, args=(theirs, workload, tool, device, folder), daemon=True
-                )
-            )
+        for tool in (f"bare+{measured}" if measured in TRACKERS else "bare", measured):
+            ours, theirs = context.Pipe()
+            arguments = theirs, workload, tool, device, folder
+            pipes.append(ours)
+            processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             processes[-1].start()
             theirs.close()
-        for tool in tools:
-            turn(tool, 5)
-        step_seconds = min(turn(tool, 5) for tool in tools) / 5
+        for pipe in pipes:
+            turn(pipe, 3)
+        step_seconds = min(turn(pipe, 3)[1] for pipe in pipes) / 3
         steps = max(1, round(block_seconds / step_seconds))
-        rounds = max(2, round(seconds / steps / step_seconds))
-        for number in range(rounds + 1):
-            for tool in tools[:: -1 if number % 2 else 1]:
-                turn(tool, steps * (number < rounds))
-        for process in processes:
+        bare, ours = blocks(seconds / 2)
+        bias = median(map(truediv, ours, bare))
+        for pipe in pipes:
+            turn(pipe, "attach")
+        bare, ours = blocks(seconds)
+        for pipe, process in zip(pipes, processes, strict=True):
+            pipe.send(None)
             process.join()
-    return *(times[tool][3:] for tool in tools), steps
+    middle, total = median(map(truediv, ours, bare)), sum(ours) / sum(bare)
+    return middle / bias, total / bias, steps * len(bare), median(bare) / steps
 
 
 def main():
@@ -146,22 +157,19 @@ def main():
         for tool in options.tools:
             found = []
             for _ in range(options.repeats):
-                bare, ours, steps = measure(
-                    workload, tool, options.device, options.seconds, options.block_seconds
+                found.append(
+                    measure(workload, tool, options.device, options.seconds, options.block_seconds)
                 )
-                middle = median(a / b for a, b in zip(ours, bare, strict=True))
-                found.append((middle, sum(ours) / sum(bare)))
-                print(workload, tool, *(f"{ratio:.3f}" for ratio in found[-1]), file=sys.stderr)
-            ratios[tool] = tuple(map(fmean, zip(*found, strict=True)))
+                print(workload, tool, *(f"{x:.3f}" for x in found[-1][:2]), file=sys.stderr)
+            *ratios[tool], steps, step_seconds = map(fmean, zip(*found, strict=True))
         limits = {"pulsegrad": TARGETS[workload]}
         limits |= dict.fromkeys(
             TRACKERS, max(ratios.get("pulsegrad", [TARGETS[workload]])) + SINK_ALLOWANCE
         )
         held &= all(max(ratios[tool]) <= limit for tool, limit in limits.items() if tool in ratios)
         cells = " | ".join(f"{middle:.3f} / {total:.3f}" for middle, total in ratios.values())
-        bare_ms = 1000 * median(bare) / steps
         print(
-            f"| {workload} | {steps * len(bare)} | {bare_ms:.3g} ms | {cells} | "
+            f"| {workload} | {steps:.0f} | {1000 * step_seconds:.3g} ms | {cells} | "
             f"{TARGETS[workload]:.2f} |",
             flush=True,
         )
