@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
+from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pulsegrad.capture.norms import local
+from pulsegrad.capture.norms import ALIKE, SMALL, local, stacks
 
 PER_PARAMETER = 256
 _ROWS, _COLUMNS = 8, 64
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _spread(size: int, most: int) -> np.ndarray:
@@ -41,9 +45,30 @@ def _grid(rows: int, width: int, device: torch.device) -> tuple[Tensor, int]:
 
 def pick(tensor: Tensor, most: int = PER_PARAMETER) -> Tensor:
     """A flat copy of the same elements each time, for any tensor of this size."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_complex():
+    if type(tensor) not in _PLAIN or tensor.is_complex():
         tensor = local(tensor)
     return tensor.take(_places(tensor.numel(), most, tensor.device))
+
+
+def pick_each(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """What ``pick`` gives for each, in fewer pieces: small ones in a row with one shape are stacked."""
+    pieces = []
+    for (kind, shape, _, device), run in groupby(tensors, likeness):
+        alike, size = list(run), shape.numel()
+        if len(alike) >= ALIKE and shape and size <= SMALL and kind in _PLAIN:
+            with suppress(RuntimeError):  # Autocast refuses to join some dtypes.
+                places = _places(size, PER_PARAMETER, device)
+                picked = [rows.index_select(1, places).reshape(-1) for rows in stacks(alike)]
+                if not picked[0].is_complex():
+                    pieces += picked
+                    continue
+        pieces += map(pick, alike)
+    return pieces
+
+
+def likeness(tensor: Tensor) -> tuple[type, torch.Size, torch.dtype, torch.device]:
+    """Equal for tensors that can be stacked."""
+    return type(tensor), tensor.shape, tensor.dtype, tensor.device
 
 
 def pick_examples(tensor: Tensor) -> tuple[Tensor, int]:

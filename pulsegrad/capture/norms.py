@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ _LARGE = 1 << 17
 """A CPU kernel sums in float32, which is good to about 1e-5 up to this many elements."""
 _AT_ONCE = 96
 """On the CPU, so few results reuse each other's memory and set off no garbage collection."""
-_ALIKE, _SMALL, _STACK = 8, 1 << 13, 1 << 16
+ALIKE, SMALL, _STACK = 8, 1 << 13, 1 << 16
 """So many small tensors of one shape are quicker to read in stacks of so many elements."""
 _ROW = 4096
 _CHUNK = 1 << 18
@@ -92,17 +92,14 @@ def _large(tensor: Tensor) -> float:
     return math.hypot(total, torch.linalg.vector_norm(flat[whole:]).item())
 
 
-def _stacked(tensors: list[Tensor]) -> list[float]:
-    """Where tensors are many and small, a call for each costs more than a copy of them all."""
+def stacks(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Small tensors of one shape as rows, a few at a time. That is cheaper than a call for each."""
     sizes = set(map(Tensor.numel, tensors))
     if len(sizes) > 1 or 0 in sizes:
         raise RuntimeError("their shapes have changed")
-    values, most = [], max(1, _STACK // sizes.pop())
+    most = max(1, _STACK // sizes.pop())
     for start in range(0, len(tensors), most):
-        rows = torch.cat(some := tensors[start : start + most]).reshape(len(some), -1)
-        rows = rows.float() if rows.dtype in _HALF else rows
-        values += torch.linalg.vector_norm(rows, dim=1).tolist()
-    return values
+        yield torch.cat(some := list(tensors[start : start + most])).reshape(len(some), -1)
 
 
 def _route(tensor: Tensor) -> Route:
@@ -127,7 +124,8 @@ def _reduce(route: str, tensors: list[Tensor]) -> Values:
     if route == "large":
         values = [_large(tensor) for tensor in tensors]
     elif route == "alike":
-        values = _stacked(tensors)
+        wide = (rows.float() if rows.dtype in _HALF else rows for rows in stacks(tensors))
+        values = torch.cat([torch.linalg.vector_norm(rows, dim=1) for rows in wide]).tolist()
     else:
         values = []
         for start in range(0, len(tensors), _AT_ONCE):
@@ -147,10 +145,10 @@ def _set_apart_alike(routes: dict[Route, dict[int, int]], parameters: Sequence[T
     for route in (("wide",), ("half",)):
         shapes: dict[Route, list[int]] = {}
         for key, place in routes.get(route, {}).items():
-            if (tensor := parameters[place]).dim() and 0 < tensor.numel() <= _SMALL:
+            if (tensor := parameters[place]).dim() and 0 < tensor.numel() <= SMALL:
                 shapes.setdefault(("alike", tensor.shape, tensor.dtype), []).append(key)
         for shape, keys in shapes.items():
-            if len(keys) >= _ALIKE:
+            if len(keys) >= ALIKE:
                 routes[shape] = {key: routes[route].pop(key) for key in keys}
 
 

@@ -9,6 +9,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 
 import torch
@@ -50,7 +51,9 @@ def _largest_logit(query: Tensor, keys: Tensor, scale: float | Tensor) -> Tensor
     """Over some queries and keys. ``keys`` is already transposed."""
     query = query[..., :: math.ceil(query.shape[-2] / _QUERIES), :].float()
     keys = keys[..., :: math.ceil(keys.shape[-1] / _KEYS)].float()
-    with torch.autocast(query.device.type, enabled=False):
+    kind = query.device.type
+    casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    with torch.autocast(kind, enabled=False) if casting else nullcontext():
         return ((query @ keys).abs().amax() * scale).reshape(())
 
 
@@ -58,7 +61,9 @@ def _fused_attention(node: graph.Node) -> Tensor | None:
     query, key = _saved(node, "query"), _saved(node, "key")
     if query is None or key is None or query.dim() != 4 or query.shape[1] % key.shape[1]:
         return None
-    query, key = query[:2], key[:2].repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+    query, key = query[:2], key[:2]
+    if (sharing := query.shape[1] // key.shape[1]) > 1:
+        key = key.repeat_interleave(sharing, dim=1)
     scale = pytorch.saved_setting(node, "scale") or query.shape[-1] ** -0.5
     return _largest_logit(query, key.transpose(-1, -2), scale)
 

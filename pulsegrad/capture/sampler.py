@@ -169,7 +169,7 @@ class Sampler:
                 sample.update.finish(
                     sample.tray, halves or bool(sample.forward and sample.forward.fp16)
                 )
-                if landmark := sample.update.landmark():
+                if landmark := sample.update.landmark:
                     self.landmarks[1:] = [landmark]
                 if parameters:
                     defer_weight_norms(sample.tray, sample.layout, self._plans, parameters)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import count
+from operator import is_not
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pulsegrad.capture.elements import pick
+from pulsegrad.capture.elements import PER_PARAMETER, likeness, pick, pick_each
 from pulsegrad.capture.layout import Layout
 from pulsegrad.capture.norms import Plans, is_distributed, local
 from pulsegrad.capture.tray import Numbers, Tray
-from pulsegrad.window import Floats, Histogram
+from pulsegrad.window import Bools, Floats, Histogram
 
 _FOUR_BITS = 2.0**-20
 """An fp16 number under this has at most four bits of precision left."""
@@ -25,16 +27,34 @@ def _readable(tensor: Any) -> bool:
     return plain and tensor.layout is torch.strided and tensor.element_size() > 1
 
 
+class _Entry(NamedTuple):
+    """One parameter of a sampled update."""
+
+    place: int
+    """In the optimizers' own order."""
+    owner: str
+    size: int
+    length: int
+    """How many of its elements are sampled."""
+    has_grad: bool
+    scaled: bool
+    adam: bool
+    eps: float
+    beta: float
+
+
 class _Segments:
     """Sums over the sampled elements of each module's parameters."""
 
-    def __init__(self, owners: Sequence[str], sizes: Sequence[int], lengths: Sequence[int]) -> None:
-        self.modules = list(dict.fromkeys(owners))
-        place = {name: index for index, name in enumerate(self.modules)}
-        self._module = np.array([place[name] for name in owners], dtype=np.intp)
+    def __init__(self, entries: Sequence[_Entry]) -> None:
+        places, owners, sizes, lengths, *_ = zip(*entries, strict=True)
+        first = {entry.owner: entry.place for entry in sorted(entries, reverse=True)}
+        self.modules = sorted(first, key=first.__getitem__)
+        column = {name: index for index, name in enumerate(self.modules)}
+        self._module = np.array([column[name] for name in owners], dtype=np.intp)
         self._starts = np.cumsum([0, *lengths[:-1]])
         self._stands_for = np.array(sizes) / np.array(lengths)
-        self.main = np.repeat(np.diff(self._module, prepend=-1) != 0, lengths)
+        self.main = np.repeat(np.isin(places, list(first.values())), lengths)
         """The elements of each module's first parameter, which is its weight."""
         self.size = np.bincount(self._module, sizes).astype(np.float64)
 
@@ -70,96 +90,113 @@ class Landmark(NamedTuple):
     after: Tensor
 
 
+def _adam_settings(group: dict[str, Any]) -> tuple[float, float] | None:
+    """Epsilon and the second beta, if the group has them."""
+    eps, betas = group.get("eps"), group.get("betas")
+    beta = betas[1] if isinstance(betas, tuple | list) and len(betas) > 1 else None
+    return (eps, beta) if isinstance(eps, float) and isinstance(beta, float) else None
+
+
+def _held(tensor: Tensor) -> Tensor:
+    """As ``pick`` sees it."""
+    return local(tensor) if is_distributed(tensor) or tensor.is_complex() else tensor
+
+
+def _if_like(tensor: Any, weight: Tensor) -> Tensor:
+    """The tensor if its elements pair up with the weight's, or else the weight."""
+    if not (isinstance(tensor, Tensor) and _readable(tensor) and tensor.shape == weight.shape):
+        return weight
+    return tensor if _held(tensor).numel() == _held(weight).numel() else weight
+
+
 class Update:
-    """Elements of the weights before and after one step, over all its optimizers."""
+    """Elements of the weights before and after one step, over all its optimizers.
+
+    Where a gradient or a moment is missing, the weight stands in for it and is masked out later.
+    """
 
     def __init__(self, layout: Layout) -> None:
+        self.landmark: Landmark | None = None
+        """Of the largest parameter."""
+        self._largest = 0
         self._layout = layout
-        self._owners: list[str] = []
-        self._sizes: list[int] = []
+        self._entries: list[_Entry] = []
         self._before: list[Tensor] = []
         self._after: list[Tensor] = []
         self._grads: list[Tensor] = []
         self._moments: list[Tensor] = []
         self._steps: list[Any] = []
-        self._facts: list[tuple[float, float, float, float, float]] = []
-        self._open: list[tuple[Tensor, dict[str, Any]]] = []
+        self._open: list[tuple[int, Tensor, tuple[float, float] | None]] = []
+        """The parameters of the optimizer at work, like ones together, with their places."""
         self._open_before: list[Tensor] = []
-        self._open_grads: list[Tensor | None] = []
+        self._open_grads: list[Tensor] = []
+        self._open_largest: tuple[Tensor, Tensor] | None = None
+        self._has_grad: list[bool] = []
         self._scaled = False
 
     def before(self, optimizer: Optimizer) -> None:
         """Just before one optimizer's update."""
-        owners = self._layout.owners
-        self._open = [
-            (p, group)
-            for group in optimizer.param_groups
-            for p in group["params"]
-            if p.requires_grad and id(p) in owners and _readable(p)
-            if (local(p) if is_distributed(p) else p).numel()
-        ]
-        self._open_before = [pick(parameter) for parameter, _ in self._open]
-        self._open_grads = []
+        owners, places = self._layout.owners, count(len(self._entries))
+        alike: dict[object, list[tuple[int, Tensor, tuple[float, float] | None]]] = {}
+        largest, most = None, self._largest
+        for group in optimizer.param_groups:
+            settings = _adam_settings(group)
+            for p in group["params"]:
+                if p.requires_grad and id(p) in owners and _readable(p) and _held(p).numel():
+                    alike.setdefault(likeness(p), []).append((next(places), p, settings))
+                    if p.numel() > most:
+                        largest, most = p, p.numel()
+        self._open = [item for items in alike.values() for item in items]
+        self._open_before = pick_each([parameter for _, parameter, _ in self._open])
+        self._open_largest = None if largest is None else (largest, pick(largest))
+        self._has_grad = []
 
     def gradients(self, scaled: bool) -> None:
         """When its gradients are final."""
-        self._scaled = scaled
-        grads = [parameter.grad for parameter, _ in self._open]
-        self._open_grads = [pick(g) if g is not None and _readable(g) else None for g in grads]
+        weights = [parameter for _, parameter, _ in self._open]
+        grads = [_if_like(weight.grad, weight) for weight in weights]
+        self._scaled, self._has_grad = scaled, list(map(is_not, grads, weights))
+        self._open_grads = pick_each(grads)
 
     def after(self, optimizer: Optimizer) -> None:
         """Just after the update."""
-        for (parameter, group), before, grad in zip(
-            self._open, self._open_before, self._open_grads, strict=False
-        ):
-            if grad is not None and grad.shape != before.shape:
-                grad = None
-            state = optimizer.state.get(parameter, {})
-            moment = state.get("exp_avg_sq")
-            adam = (
-                grad is not None
-                and isinstance(moment, Tensor)
-                and _readable(moment)
-                and moment.shape == parameter.shape
-                and "step" in state
-                and isinstance(group.get("eps"), float)
-                and isinstance(betas := group.get("betas"), tuple | list)
-                and len(betas) > 1
-                and isinstance(betas[1], float)
-            )
-            self._owners.append(self._layout.owners[id(parameter)])
-            self._sizes.append(parameter.numel())
-            self._before.append(before)
-            self._after.append(pick(parameter))
-            self._grads.append(before if grad is None else grad)
-            self._moments.append(pick(moment) if adam else before)
+        parameters, self._open = self._open, []
+        largest, self._open_largest = self._open_largest, None
+        if not (parameters and self._has_grad):
+            return
+        owners, moments = self._layout.owners, []
+        for (place, weight, settings), has_grad in zip(parameters, self._has_grad, strict=True):
+            state = optimizer.state.get(weight, {}) if has_grad and settings else {}
+            moments.append(_if_like(state.get("exp_avg_sq") if "step" in state else None, weight))
+            adam = moments[-1] is not weight
             step = state["step"] if adam else 1.0
             on_device = isinstance(step, Tensor) and not step.is_cpu
             self._steps.append(local(step).reshape(()).clone() if on_device else float(step))
-            eps, beta = (group["eps"], group["betas"][1]) if adam else (0.0, 0.0)
-            self._facts.append((grad is not None, self._scaled, adam, eps, beta))
-        self._open, self._open_before, self._open_grads = [], [], []
-
-    def landmark(self) -> Landmark | None:
-        """Of the largest parameter."""
-        if not self._sizes:
-            return None
-        largest = self._sizes.index(max(self._sizes))
-        return Landmark(self._owners[largest], self._before[largest], self._after[largest])
+            sizes = weight.numel(), min(_held(weight).numel(), PER_PARAMETER)
+            eps, beta = settings if adam and settings else (0.0, 0.0)
+            self._entries.append(
+                _Entry(place, owners[id(weight)], *sizes, has_grad, self._scaled, adam, eps, beta)
+            )
+        self._before += self._open_before
+        self._after += pick_each([weight for _, weight, _ in parameters])
+        self._grads += self._open_grads
+        self._moments += pick_each(moments)
+        if largest:
+            self._largest = largest[0].numel()
+            self.landmark = Landmark(owners[id(largest[0])], largest[1], pick(largest[0]))
 
     def finish(self, tray: Tray, fp16: bool) -> None:
         """Leave the arithmetic to the worker."""
-        if not self._owners:
+        if not (entries := self._entries):
             return
-        lengths = [len(elements) for elements in self._before]
-        owners, sizes, facts = self._owners, self._sizes, self._facts
 
         def work(numbers: Numbers, before: Floats, after: Floats, *rest: Floats) -> None:
-            segments = _Segments(owners, sizes, lengths)
+            segments, lengths = _Segments(entries), [entry.length for entry in entries]
             grads, moments, steps = rest
-            each = np.array(facts, dtype=np.float64).T
+            each = np.array([entry[4:] for entry in entries], dtype=np.float64).T
             correction = 1 - each[4] ** np.maximum(steps, 1)
-            has_grad, scaled, adam, eps = np.repeat(each[:4], lengths, axis=1)
+            has_grad, scaled, adam = np.repeat(each[:3] != 0, lengths, axis=1)
+            eps = np.repeat(each[3], lengths)
             scale = numbers.scalars.get("loss_scale", 1.0)
             grads = np.where(has_grad, grads, 0.0) / np.where(scaled, scale, 1.0)
             if not numbers.scalars.get("skipped"):
@@ -167,19 +204,19 @@ class Update:
                 _update_stats(numbers, segments, before, after, grads)
                 if adam.any():
                     moments = np.where(adam, moments, 0.0) / np.repeat(correction, lengths)
-                    _adam_stats(numbers, segments, grads, moments, adam * (grads != 0), eps)
+                    _adam_stats(numbers, segments, grads, moments, adam & (grads != 0), eps)
             _histogram(numbers, "weights", after)
 
         tray.defer(work, self._before, self._after, self._grads, self._moments, self._steps)
 
 
 def _gradient_stats(
-    numbers: Numbers, segments: _Segments, grads: Floats, has_grad: Floats, fp16_scale: float | None
+    numbers: Numbers, segments: _Segments, grads: Floats, has_grad: Bools, fp16_scale: float | None
 ) -> None:
     present, nonzero = segments.sum(has_grad), segments.sum(grads != 0)
     segments.ratio(numbers, "grad_zero_frac", present - nonzero, present)
     unclipped = grads / (numbers.scalars.get("clip_coef") or 1.0)
-    _histogram(numbers, "gradients", unclipped[has_grad != 0])
+    _histogram(numbers, "gradients", unclipped[has_grad])
     if fp16_scale is not None:
         faint = segments.sum((grads != 0) & (np.abs(unclipped) * fp16_scale < _FOUR_BITS))
         share = np.where(nonzero > 0, faint / nonzero, 1.0)
@@ -202,10 +239,10 @@ def _update_stats(
 
 
 def _adam_stats(
-    numbers: Numbers, segments: _Segments, grads: Floats, moments: Floats, live: Floats, eps: Floats
+    numbers: Numbers, segments: _Segments, grads: Floats, moments: Floats, live: Bools, eps: Floats
 ) -> None:
     counted = segments.sum(live)
-    segments.ratio(numbers, "adam_eps_frac", segments.sum(live * (moments < eps**2)), counted)
+    segments.ratio(numbers, "adam_eps_frac", segments.sum(live & (moments < eps**2)), counted)
     lag = np.where(live, grads**2 / np.maximum(moments, eps**2), 0.0)
     segments.ratio(numbers, "adam_rms", segments.sum(lag), counted, root=True)
 

@@ -225,6 +225,7 @@ class Guard:
     def _watch(self) -> None:
         assert self._heartbeat is not None
         seen, quiet, last, asked, noted = 0, 0.0, time.monotonic(), 0.0, 0.0
+        tended = (0, 0.0)
         watch_after, profiles = min(5.0, self._stall.floor / 4), self._settings.profile
         with self._part("the crash guard"):
             while not self._closed.wait(_ALERT if profiles or quiet > watch_after else _CALM):
@@ -234,9 +235,11 @@ class Guard:
                 self._rescue_if_dying()
                 if self._trace_wanted:
                     self.save_trace()
-                for part in (self._rolling, self._fatal, self._sigterm):
-                    if part:
-                        part.tend()
+                if self._rolling:
+                    self._rolling.tend()
+                if tended != (tended := (threading.active_count(), last // 5)):
+                    for handlers in filter(None, (self._fatal, self._sigterm)):
+                        handlers.tend()
                 if seen != self._steps:
                     self._moved(first=not seen, noted=bool(noted))
                     seen, quiet, noted = self._steps, 0.0, 0.0

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pulsegrad as pug
 from pulsegrad._private import pytorch
-from pulsegrad.capture import norms, tray
+from pulsegrad.capture import elements, norms, tray
 from tests.helpers import stored_runs
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -61,6 +61,32 @@ def test_many_tensors_of_one_shape_keep_their_own_norms(dtype, shapes, exponent,
     pairs = zip(planned, tensors, strict=True)
     truth = {id(p): t.to_dense().double().norm().item() for p, t in pairs if t is not None}
     assert found == pytest.approx(truth, rel=1e-5, abs=0)
+
+
+@settings(derandomize=True, max_examples=30, deadline=None, database=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([(), (3,), (40, 30), (2, 9, 4, 4), (9000,)]),
+            st.sampled_from([torch.float16, torch.float32, torch.complex64]),
+            st.sampled_from([1, 8, 70]),
+        ),
+        max_size=4,
+    ),
+    st.booleans(),
+)
+def test_stacking_picks_the_same_elements(runs, autocast):
+    generator = torch.Generator().manual_seed(0)
+    tensors = [
+        torch.randn(shape, dtype=dtype, generator=generator)
+        for shape, dtype, many in runs
+        for _ in range(many)
+    ]
+    tensors = [t.to(memory_format=torch.channels_last) if t.dim() == 4 else t for t in tensors]
+    with torch.autocast("cpu", enabled=autocast):
+        pieces = elements.pick_each(tensors)
+    expected = [value for tensor in tensors for value in elements.pick(tensor).tolist()]
+    assert [value for piece in pieces for value in piece.tolist()] == expected
 
 
 @pytest.mark.parametrize("fill", [torch.Tensor.normal_, lambda tensor: tensor.fill_(0.1)])
