@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sqlite3
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,9 @@ def _names(db: sqlite3.Connection) -> list[str]:
 
 def _series(db: sqlite3.Connection, stat: str, span: tuple[int, int]) -> Series:
     query = "SELECT step, value FROM run_stats WHERE stat = ? AND step BETWEEN ? AND ? ORDER BY 1"
-    rows = db.execute(query, (stat, *span)).fetchall()
-    return Series([row[0] for row in rows], [float(row[1]) for row in rows])
+    # A list of rows would keep the garbage collector busy.
+    cells = list(chain.from_iterable(db.execute(query, (stat, *span))))
+    return Series(cells[::2], list(map(float, cells[1::2])))
 
 
 def _table(db: sqlite3.Connection, stat: str, condition: str, values: list[Any]) -> Table:
