@@ -186,7 +186,8 @@ class GradExplosion(Tuned):
             place = f", in all modules and most in `{names[0]}`"
         return Finding(
             self.name,
-            "critical" if norm > 1e6 * usual else "warning",
+            # Not against the usual norm, which falls to nothing once the data is learnt by heart.
+            "critical" if norm > 1e6 * math.exp(self._early) else "warning",
             self._ordinary + 1 if climbed else step,
             f"The gradient norm was {number(norm)} at step {step:,}, {number(norm / usual)} times "
             f"its usual {number(usual)}{place}.",

@@ -14,6 +14,9 @@ from pulsegrad.records import Finding, Kind
 from pulsegrad.text import number
 from pulsegrad.window import Window
 
+_SOLVED = 0.02
+"""Under this share of chance a loss is as good as zero, however much smaller it has been."""
+
 
 def _jitter(values: list[float]) -> float:
     """The deviation from step to step, which a trend does not swell."""
@@ -109,8 +112,11 @@ class LossSpike(Tuned):
         wild = (deviation / max(abs(self._mean), deviation)) ** 3
         floor = max(self.sigma * deviation, 3 * self._leap * (1 + 200 * wild / self._seen))
         # One mistake is enough to lift the loss of a classifier that had stopped making any.
-        sure = self._targets.at(step).classifies and self._mean < 0.15 * self._top
-        progress = (self._top - self._mean) * (1.0 if sure else 0.5)
+        outputs = self._targets.at(step)
+        chance = outputs.chance or 0.0
+        top = chance if 0 <= self._top < _SOLVED * chance else self._top  # Resumed when solved.
+        sure = outputs.classifies and self._mean < 0.15 * top
+        progress = (top - self._mean) * (1.0 if sure else 0.5)
         return excess > max(floor, 0.5 * abs(self._mean), progress, 1e-12)
 
 
@@ -127,7 +133,8 @@ class LossDivergence(Tuned):
             signal="A supervised loss is `factor` times its first value for 30 steps, or has given "
             "up all of its progress for 60. Any other loss must be 1,000 times its early size, of "
             "either sign, or 10 times if it had been falling smoothly.",
-            look_alikes="GAN, policy-gradient and Q-learning losses rise in healthy runs.",
+            look_alikes="GAN, policy-gradient and Q-learning losses rise in healthy runs, and a "
+            "resumed loss under 2% of chance may wander.",
             remedy="Restart from a checkpoint before this step with a lower learning rate, and "
             "check the loss's sign.",
             symptoms=(
@@ -199,7 +206,9 @@ class LossDivergence(Tuned):
             smooth = alone and fell and self._best > 10 * self._noise
             far = level > (10 * first if smooth else 1000 * max(self._size, 0.1))
             return 3 if far or (alone and level < -1000 * max(self._size, 1.0)) else 0
-        if self._targets.at(step).moving and self._targets.explain(step, level):
+        outputs = self._targets.at(step)
+        solved = level < _SOLVED * (outputs.chance or 0.0)
+        if solved or (outputs.moving and self._targets.explain(step, level)):
             return 0
         if level > self.factor * first + 3 * self._noise:
             return 3

@@ -67,6 +67,28 @@ def test_one_mistake_of_a_classifier_that_had_stopped_making_any_is_no_spike():
     assert (found(0.43), found(3.0)) == (0, 1)
 
 
+@pytest.mark.parametrize("kind", ["loss_spike", "loss_divergence"])
+def test_a_run_that_is_resumed_when_solved_is_judged_against_chance(kind):
+    def found(level):
+        losses = [1e-5 * 0.99**n for n in range(200)] + [level] * 80
+        window = make_window(
+            loss=losses,
+            loss_at_chance=[math.log(10)] * 280,
+            modules={"calls": steady(280, fc=1)},
+        )
+        return len(warnings(kind, window))
+
+    assert (found(0.02), found(5.0)) == (0, 1)
+
+
+def test_a_leap_from_a_vanished_gradient_is_critical_only_if_far_above_the_early_ones():
+    def found(leap):
+        norms = [0.98**n for n in range(1000)] + [leap]
+        return [f.severity for f in warnings("grad_explosion", make_window(grad_norm=norms))]
+
+    assert (found(50.0), found(1e7)) == (["warning"], ["critical"])
+
+
 def test_a_log_density_has_more_room_for_one_odd_example():
     def found(leap):
         losses = [-1.4, -1.1, -1.6] * 20 + [leap]
