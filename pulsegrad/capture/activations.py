@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pulsegrad._private import pytorch
 from pulsegrad.capture.elements import pick_examples
 from pulsegrad.capture.layout import Layout
+from pulsegrad.capture.norms import on_host
 from pulsegrad.capture.tray import Numbers, Tray
 from pulsegrad.capture.units import Silence, Units, unit_kind
 from pulsegrad.records import ROOT
@@ -89,7 +90,7 @@ class Forward:
         self._channels_first = False
         self._outputs: list[tuple[str, int, int, float]] = []
         self._elements: list[Tensor] = []
-        self._extremes: list[Tensor] = []
+        self._extremes: list[Any] = []
 
     def enter(self) -> None:
         """A module of the model is about to run."""
@@ -141,7 +142,8 @@ class Forward:
         self._reduced[name] += 1
         elements, rows = pick_examples(tensor)
         self._elements.append(elements)
-        self._extremes += torch.aminmax(tensor)
+        extremes = torch.aminmax(tensor)
+        self._extremes += map(Tensor.item, extremes) if on_host(tensor) else extremes
         self._outputs.append((name, rows, len(elements), torch.finfo(tensor.dtype).max))
 
     def finish(self, tray: Tray) -> None:

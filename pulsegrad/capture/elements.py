@@ -51,7 +51,7 @@ def pick(tensor: Tensor, most: int = PER_PARAMETER) -> Tensor:
 
 
 def pick_each(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """What ``pick`` gives for each, in fewer pieces: small ones in a row with one shape are stacked."""
+    """What ``pick`` gives for each, end to end. Small ones in a row with one shape are stacked."""
     pieces = []
     for (kind, shape, _, device), run in groupby(tensors, likeness):
         alike, size = list(run), shape.numel()
@@ -63,6 +63,17 @@ def pick_each(tensors: Sequence[Tensor]) -> list[Tensor]:
                     pieces += picked
                     continue
         pieces += map(pick, alike)
+    return joined(pieces)
+
+
+def joined(pieces: list[Tensor]) -> list[Tensor]:
+    """Flat tensors as one, if they can be joined.
+
+    Small tensors that outlive large ones split the holes that those leave in the C heap, so that
+    keeping a few hundred of them through a step adds tens of megabytes to its peak.
+    """
+    with suppress(RuntimeError):  # They are on several devices, or autocast refuses their dtypes.
+        return [torch.cat(pieces)] if len(pieces) > 1 else pieces
     return pieces
 
 

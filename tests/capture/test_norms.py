@@ -128,7 +128,7 @@ def stack(depth, device="cpu"):
 def as_if_on_a_device(monkeypatch):
     """CPU tensors take the accelerator's path. Returns the copies that are made to the host."""
     copies = []
-    for module in ("norms", "passes", "origin", "numbering", "members", "units"):
+    for module in ("norms", "passes", "origin", "numbering", "members", "units", "activations"):
         monkeypatch.setattr(f"pulsegrad.capture.{module}.on_host", lambda tensor: False)
     monkeypatch.setattr(
         tray, "_to_host", lambda flat: copies.append(threading.current_thread().name) or flat
