@@ -14,7 +14,7 @@ _HOMES = {
         *("Severity", "Status"),
     ),
     "session": ("Session", "init", "log", "watch"),
-    "store": ("StoredRun", "load"),
+    "store.reader": ("StoredRun", "load"),
     "window": ("Event", "Histogram", "Series", "Step", "Table", "Window"),
 }
 
@@ -65,7 +65,7 @@ if TYPE_CHECKING:
         Status,
     )
     from pulsegrad.session import Session, init, log, watch
-    from pulsegrad.store import StoredRun, load
+    from pulsegrad.store.reader import StoredRun, load
     from pulsegrad.window import Event, Histogram, Series, Step, Table, Window
 else:
 

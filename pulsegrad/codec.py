@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
-from pulsegrad.records import Finding
+from pulsegrad.records import Finding, Run
 
 SCHEMA_VERSION = 1
 
@@ -44,6 +44,12 @@ def document(**content: Any) -> str:
     """A versioned JSON document, as the command line prints it."""
     body = jsonable({"schema_version": SCHEMA_VERSION, **content})
     return json.dumps(body, allow_nan=False, indent=2)
+
+
+def run_json(run: Run) -> dict[str, Any]:
+    """A run, without the list of its modules."""
+    fields = {key: value for key, value in vars(run).items() if key != "model"}
+    return dict(jsonable(fields | {"model": run.model.type, "optimizers": run.model.optimizers}))
 
 
 def finding_from(data: Mapping[str, Any]) -> Finding:

@@ -17,7 +17,8 @@ from pulsegrad.plugins import Plugins
 from pulsegrad.report.overview import overview
 from pulsegrad.report.verdict import judge
 from pulsegrad.settings import load_settings, store_dir
-from pulsegrad.store import StoredRun, catalog
+from pulsegrad.store import catalog
+from pulsegrad.store.reader import StoredRun
 from pulsegrad.text import hint
 
 _MOST_ITEMS, _MOST_POINTS, _MOST_CHARACTERS = 50, 500, 1500

@@ -10,7 +10,7 @@ import click
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from pulsegrad.store import StoredRun
+    from pulsegrad.store.reader import StoredRun
 
 run_argument = click.argument("run", required=False)
 dir_option = click.option(
@@ -21,7 +21,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def open_run(run: str | None, folder: str | None) -> StoredRun:
     """The run that the arguments name."""
-    from pulsegrad.store import load
+    from pulsegrad.store.reader import load
 
     return load(run, folder)
 

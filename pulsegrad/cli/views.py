@@ -22,7 +22,7 @@ from pulsegrad.text import plain
 
 if TYPE_CHECKING:
     from pulsegrad.records import Finding, Run
-    from pulsegrad.store import StoredRun
+    from pulsegrad.store.reader import StoredRun
 
 
 @click.command()
@@ -32,8 +32,8 @@ def ls(folder: str | None, as_json: bool) -> None:
     """List runs, newest first."""
     from rich.text import Text
 
-    from pulsegrad.report.overview import run_json
-    from pulsegrad.report.terminal import STYLES, clipped
+    from pulsegrad.codec import run_json
+    from pulsegrad.report.style import STYLES, clipped
     from pulsegrad.report.verdict import judge
     from pulsegrad.settings import store_dir
     from pulsegrad.store.catalog import list_runs
@@ -96,7 +96,7 @@ def summary(run: str | None, folder: str | None, as_json: bool, follow: bool) ->
 
     from pulsegrad.report import terminal
     from pulsegrad.report.overview import overview
-    from pulsegrad.store import StoredRun
+    from pulsegrad.store.reader import StoredRun
 
     if as_json and follow:
         raise click.UsageError("--follow is for people, and --json for programs: choose one.")
@@ -126,7 +126,8 @@ def summary(run: str | None, folder: str | None, as_json: bool, follow: bool) ->
 
 def show_findings(run: Run, found: list[Finding]) -> None:
     """All of them, in full."""
-    from pulsegrad.report.terminal import STYLES, finding_lines, wrapped
+    from pulsegrad.report.style import STYLES
+    from pulsegrad.report.terminal import finding_lines, wrapped
     from pulsegrad.report.verdict import judge
 
     out, verdict = console(), judge(run, found)

@@ -17,7 +17,7 @@ from pulsegrad.pipeline.runner import Job, Runner
 from pulsegrad.plugins import Plugins
 from pulsegrad.records import Finding, Status
 from pulsegrad.settings import Settings
-from pulsegrad.store import StoredRun
+from pulsegrad.store.reader import StoredRun
 from pulsegrad.store.writer import RunWriter
 from pulsegrad.text import describe
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pulsegrad.store import StoredRun
+from pulsegrad.store.reader import StoredRun
 from pulsegrad.window import Floats
 
 

@@ -17,7 +17,7 @@ from pulsegrad.report.blocks import blocks_of, roll_up
 from pulsegrad.report.markdown import state
 from pulsegrad.report.overview import Overview, overview
 from pulsegrad.stats import MODULE_PULSE, MODULE_SAMPLE
-from pulsegrad.store import StoredRun
+from pulsegrad.store.reader import StoredRun
 from pulsegrad.text import count, duration, number, plain, some
 from pulsegrad.window import Series, Table
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pulsegrad.codec import jsonable
+from pulsegrad.codec import run_json
 from pulsegrad.records import Finding, Run
 from pulsegrad.report import death
 from pulsegrad.report.verdict import Verdict, judge
 from pulsegrad.stats import BUILT_IN
-from pulsegrad.store import StoredRun
+from pulsegrad.store.reader import StoredRun
 from pulsegrad.window import Series
 
 _LAST_STEPS = 5
@@ -64,12 +64,6 @@ class Overview:
             "failures": [note.text for note in self.run.notes if note.topic == "failure"],
             "death": self.death,
         }
-
-
-def run_json(run: Run) -> dict[str, Any]:
-    """A run, without the list of its modules."""
-    fields = {key: value for key, value in vars(run).items() if key != "model"}
-    return dict(jsonable(fields | {"model": run.model.type, "optimizers": run.model.optimizers}))
 
 
 def _largest(stored: StoredRun, stat: str) -> dict[str, float] | None:

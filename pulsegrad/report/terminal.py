@@ -7,24 +7,16 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
-from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from pulsegrad.records import Finding
 from pulsegrad.report.markdown import state
 from pulsegrad.report.overview import Overview
+from pulsegrad.report.style import STYLES, clipped
 from pulsegrad.text import count, duration, number, plain, some
 from pulsegrad.window import Floats
 
 HEIGHT = 40
-STYLES = {
-    "critical": "bold red",
-    "warning": "bold yellow",
-    "recovered": "yellow",
-    "info": "cyan",
-    "healthy": "bold green",
-    "unknown": "bold",
-}
 _LABEL = 12
 
 
@@ -41,13 +33,6 @@ def sparkline(values: Floats, width: int, unicode: bool) -> str:
         low, high = (means[finite].min(), means[finite].max()) if finite.any() else (0, 0)
         levels = np.nan_to_num((means - low) / (high - low) * 7.999, posinf=0, neginf=0).astype(int)
     return "".join(marks[level] if ok else "!" for level, ok in zip(levels, finite, strict=True))
-
-
-def clipped(text: str, width: int, pad: bool = False) -> str:
-    """At most this wide; with ``pad``, exactly."""
-    if cell_len(text) > width:
-        return set_cell_size(text, width - 3) + "..."
-    return set_cell_size(text, width) if pad else text
 
 
 def wrapped(

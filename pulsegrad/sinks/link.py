@@ -13,7 +13,7 @@ from pulsegrad.errors import StoreError
 from pulsegrad.records import Finding, Run
 from pulsegrad.report.verdict import Verdict, judge
 from pulsegrad.sinks.charts import Charts, Row
-from pulsegrad.store import StoredRun
+from pulsegrad.store.reader import StoredRun
 from pulsegrad.text import describe
 from pulsegrad.window import Window
 

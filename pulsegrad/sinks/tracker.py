@@ -16,7 +16,8 @@ from pulsegrad.records import Finding, Run, Status
 from pulsegrad.report.verdict import Verdict, judge
 from pulsegrad.sinks.charts import Charts, Names
 from pulsegrad.sinks.link import Destination, Link, page, stored_windows
-from pulsegrad.store import StoredRun, evidence, paths
+from pulsegrad.store import evidence, paths
+from pulsegrad.store.reader import StoredRun
 from pulsegrad.window import Window
 
 HEALTH = ("healthy", "unknown", "recovered", "warning", "critical")

@@ -11,10 +11,8 @@ from socket import gethostname
 
 from pulsegrad.errors import StoreError
 from pulsegrad.records import Finding, Run
-from pulsegrad.settings import store_dir
 from pulsegrad.store import evidence, liveness, paths, schema
 from pulsegrad.store.database import read_findings, read_run, reading
-from pulsegrad.store.reader import StoredRun
 from pulsegrad.text import hint
 
 
@@ -95,11 +93,6 @@ def find(root: Path, wanted: str | None = None, read_only: bool = False) -> Entr
     close = hint(wanted, names)
     advice = close if close.startswith("Did") else "`pug ls` lists the runs."
     raise StoreError(f"No run {wanted!r} in {root}. {advice}")
-
-
-def load(run: str | None = "latest", dir: str | os.PathLike[str] | None = None) -> StoredRun:
-    """Open a stored run by name, id or unique prefix. Raises ``LookupError`` if that fails."""
-    return StoredRun(find(store_dir(dir), run).folder)
 
 
 def remove(root: Path, entry: Entry) -> None:

@@ -63,13 +63,15 @@ def reading(folder: Path) -> Iterator[sqlite3.Connection]:
 
 def read_run(db: sqlite3.Connection, folder: Path, modules: bool = True) -> Run:
     """The run as its writer last recorded it."""
-    values = {key: json.loads(value) for key, value in db.execute("SELECT key, value FROM run")}
+    texts = dict(db.execute("SELECT key, value FROM run").fetchall())
     query = (
         "SELECT name, type, parameters, trainable, dtype, role, adapter FROM modules "
         "WHERE position IS NOT NULL ORDER BY position"
     )
     infos = tuple(ModuleInfo(*row) for row in db.execute(query)) if modules else ()
     try:
+        # One parse for all the values, since a listing does this for every run.
+        values = dict(zip(texts, json.loads(f"[{','.join(texts.values())}]"), strict=True))
         model = values["model"]
         values.update(
             dir=folder,

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from pulsegrad.records import Run, Status
 from pulsegrad.store import evidence, paths, schema
-from pulsegrad.store.writer import RunWriter
 
 LOCK = "alive"
 BEAT_SECONDS = 5.0
@@ -129,6 +128,8 @@ def _is_stored(root: Path, name: str) -> bool:
 
 
 def _adopt(root: Path, process: evidence.Process) -> None:
+    from pulsegrad.store.writer import RunWriter  # It needs numpy.
+
     seen = last_seen(process.folder, process.host) or process.started
     status, error = evidence.cause_of_death(process.folder, seen)
     if status is Status.COMPLETED:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sqlite3
 from collections.abc import Iterator
 from itertools import chain
@@ -13,7 +14,9 @@ import numpy as np
 
 from pulsegrad.codec import jsonable
 from pulsegrad.records import Finding, Run
+from pulsegrad.settings import store_dir
 from pulsegrad.store import liveness
+from pulsegrad.store.catalog import find
 from pulsegrad.store.database import read_findings, read_run, reading
 from pulsegrad.window import Event, Histogram, Series, Table, Window
 
@@ -186,3 +189,8 @@ class StoredRun:
     def finding_rows(self) -> list[dict[str, Any]]:
         """The findings as dictionaries, for ``pandas.DataFrame``."""
         return [jsonable(finding) for finding in self.findings]
+
+
+def load(run: str | None = "latest", dir: str | os.PathLike[str] | None = None) -> StoredRun:
+    """Open a stored run by name, id or unique prefix. Raises ``LookupError`` if that fails."""
+    return StoredRun(find(store_dir(dir), run).folder)

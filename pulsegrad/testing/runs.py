@@ -14,7 +14,7 @@ from pathlib import Path
 from pulsegrad.parts import Detector
 from pulsegrad.pipeline.detect import Slot, detect
 from pulsegrad.records import Finding, ModelInfo, ModuleInfo, Severity
-from pulsegrad.store import StoredRun
+from pulsegrad.store.reader import StoredRun
 from pulsegrad.window import Event, Series, Table, Window
 
 Values = Sequence[float | None]

@@ -211,3 +211,12 @@ def test_run_under_torchrun():
         ),
     )
     assert [(run.run.steps, run.run.world_size) for run in stored_runs()] == [(4, 2)]
+
+
+def test_listing_runs_loads_no_numpy():
+    recorded(5, name="listed")
+    command = BIN / "python", "-X", "importtime", "-m", "pulsegrad", "ls"
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True)
+    assert "listed" in done.stdout
+    assert "sqlite3" in done.stderr
+    assert "numpy" not in done.stderr

@@ -18,7 +18,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pulsegrad as pug
-from pulsegrad.store import StoredRun, liveness, paths, schema
+from pulsegrad.store import liveness, paths, schema
+from pulsegrad.store.reader import StoredRun
 from pulsegrad.store.writer import RunWriter
 from pulsegrad.testing import make_window
 from tests.helpers import (
