@@ -169,7 +169,7 @@ def main():
         held &= all(max(ratios[tool]) <= limit for tool, limit in limits.items() if tool in ratios)
         cells = " | ".join(f"{middle:.3f} / {total:.3f}" for middle, total in ratios.values())
         print(
-            f"| {workload} | {steps:.0f} | {1000 * step_seconds:.3g} ms | {cells} | "
+            f"| {workload} | {steps:.0f} | {1000 * step_seconds:.4g} ms | {cells} | "
             f"{TARGETS[workload]:.2f} |",
             flush=True,
         )
