@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pulsegrad.capture.norms import ALIKE, SMALL, local, stacks
+from pulsegrad.capture.tray import gathered, tensors_in
 
 PER_PARAMETER = 256
 _ROWS, _COLUMNS = 8, 64
@@ -63,18 +64,9 @@ def pick_each(tensors: Sequence[Tensor]) -> list[Tensor]:
                     pieces += picked
                     continue
         pieces += map(pick, alike)
-    return joined(pieces)
-
-
-def joined(pieces: list[Tensor]) -> list[Tensor]:
-    """Flat tensors as one, if they can be joined.
-
-    Small tensors that outlive large ones split the holes that those leave in the C heap, so that
-    keeping a few hundred of them through a step adds tens of megabytes to its peak.
-    """
-    with suppress(RuntimeError):  # They are on several devices, or autocast refuses their dtypes.
-        return [torch.cat(pieces)] if len(pieces) > 1 else pieces
-    return pieces
+    # Small tensors that outlive large ones split the holes that those leave in the C heap, so
+    # keeping a few hundred through a step would add tens of megabytes to its peak.
+    return tensors_in(gathered(pieces))
 
 
 def likeness(tensor: Tensor) -> tuple[type, torch.Size, torch.dtype, torch.device]:
