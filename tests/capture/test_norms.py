@@ -3,6 +3,7 @@
 import math
 import threading
 from collections import Counter
+from importlib import import_module
 
 import pytest
 import torch
@@ -128,8 +129,10 @@ def stack(depth, device="cpu"):
 def as_if_on_a_device(monkeypatch):
     """CPU tensors take the accelerator's path. Returns the copies that are made to the host."""
     copies = []
-    for module in ("norms", "passes", "origin", "numbering", "members", "units", "activations"):
-        monkeypatch.setattr(f"pulsegrad.capture.{module}.on_host", lambda tensor: False)
+    # All are imported first: one that was imported after a patch would keep the fake for good.
+    names = "norms", "passes", "origin", "numbering", "members", "units", "activations"
+    for module in [import_module(f"pulsegrad.capture.{name}") for name in names]:
+        monkeypatch.setattr(module, "on_host", lambda tensor: False)
     monkeypatch.setattr(
         tray, "_to_host", lambda flat: copies.append(threading.current_thread().name) or flat
     )
