@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
-from benchmarks.detection.trial import CASES, trial
+from benchmarks.detection.trial import CASES, SAMPLING, trial
 
 
 def _span(values):
@@ -49,6 +49,12 @@ def main():
     parser.add_argument(
         "--widths", type=int, nargs="+", default=[48, 80, 96], help="one for each seed"
     )
+    parser.add_argument(
+        "--sampling",
+        choices=SAMPLING,
+        default="timed",
+        help="as this machine's speed allows, or as seldom or as often as on any",
+    )
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--verbose", action="store_true", help="show the findings of every run")
     options = parser.parse_args()
@@ -60,7 +66,9 @@ def main():
         or {case.name, case.family, "faulty" if case.kind else "healthy"} & {*options.names}
     ]
     trials = [
-        (name, *pair) for pair in zip(options.seeds, options.widths, strict=True) for name in chosen
+        (name, *pair, options.sampling)
+        for pair in zip(options.seeds, options.widths, strict=True)
+        for name in chosen
     ]
     results = []
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,9 +16,13 @@ import pulsegrad as pug
 from benchmarks.detection import faulty, healthy, tasks, unstable  # noqa: F401 (the cases)
 from benchmarks.detection.case import CASES
 from pulsegrad import testing
+from pulsegrad.capture.schedule import Schedule
 from pulsegrad.detectors import pulsegrad_detectors
 from pulsegrad.store.catalog import list_runs
 from pulsegrad.testing.runs import cut
+
+SAMPLING = {"timed": None, "sparse": 1e6, "dense": 0.0}
+"""What a sample is taken to cost, in seconds. The extremes stand for any machine and any model."""
 
 
 @dataclass
@@ -33,7 +38,14 @@ class Result:
     loss_showed: bool = False
 
 
-def record(name, seed, width):
+def _priced(cost):
+    if cost is None:
+        return nullcontext()
+    sampled = Schedule.sampled
+    return mock.patch.object(Schedule, "sampled", lambda self, count, _: sampled(self, count, cost))
+
+
+def record(name, seed, width, sampling="timed"):
     """Train, and return the sink that saw it and every run's findings."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
@@ -42,7 +54,8 @@ def record(name, seed, width):
     with tempfile.TemporaryDirectory() as store, mock.patch.dict(os.environ, PULSEGRAD_DIR=store):
         with warnings.catch_warnings(), pug.init(sinks=[sink], console=False, strict=True):
             warnings.simplefilter("ignore")
-            CASES[name].run()
+            with _priced(SAMPLING[sampling]):
+                CASES[name].run()
         entries = list_runs(Path(store))
         windows = [sink.window(key) for key in sink.runs] or [pug.load().window()]
         return windows, [finding for entry in entries for finding in entry.findings]
@@ -80,9 +93,9 @@ def _loss_shows(window):
     return int(loss.steps[19:][worse][0]) if worse.any() else None
 
 
-def trial(name, seed, width):
+def trial(name, seed, width, sampling="timed"):
     case = CASES[name]
-    windows, findings = record(name, seed, width)
+    windows, findings = record(name, seed, width, sampling)
     serious = [finding for finding in findings if finding.severity != "info"]
     result = Result(
         name,
