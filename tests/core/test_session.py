@@ -34,13 +34,12 @@ def torch_state():
         module._global_forward_hooks,
         module._global_forward_pre_hooks,
     )
-    threads = sorted(thread.name for thread in threading.enumerate() if "pulsegrad" in thread.name)
-    return (
-        torch.autograd.backward,
-        torch.amp.GradScaler.step,
-        [len(table) for table in hooks],
-        threads,
-    )
+    return torch.autograd.backward, torch.amp.GradScaler.step, [len(table) for table in hooks]
+
+
+def our_threads():
+    """Some belong to earlier tests, whose plugins hang on purpose and may end at any time."""
+    return {thread for thread in threading.enumerate() if "pulsegrad" in thread.name}
 
 
 def test_importing_costs_neither_torch_nor_numpy():
@@ -51,7 +50,7 @@ def test_importing_costs_neither_torch_nor_numpy():
 
 def test_disabled_does_nothing_and_every_call_works(monkeypatch, store_dir):
     monkeypatch.setenv("PULSEGRAD_DISABLED", "1")
-    before = torch_state()
+    before, threads = torch_state(), our_threads()
     with pug.init(sinks=["wandb"]) as session:
         model = mlp()
         assert pug.watch(model, torch.optim.Adam(model.parameters())) is session
@@ -63,19 +62,22 @@ def test_disabled_does_nothing_and_every_call_works(monkeypatch, store_dir):
             True,
             before,
         )
+        assert our_threads() <= threads
     assert not store_dir.exists()
 
 
 def test_init_again_stacks_nothing_and_closing_leaves_nothing():
-    before = torch_state()
+    before, threads = torch_state(), our_threads()
     for steps in (3, 4, 5):
         session = pug.init()
         train(steps)
+    assert our_threads() - threads
     session.close()
     assert [(run.run.steps, run.run.status) for run in stored_runs()] == [
         (n, "completed") for n in (3, 4, 5)
     ]
     assert torch_state() == before
+    assert our_threads() <= threads
 
 
 def test_no_step_means_no_run():
