@@ -160,7 +160,7 @@ class ActivationCollapse(Paced):
             signal="The last layer's variation between examples is under `spread` of its size and "
             "a tenth of its own peak, or under 1/200 of `spread`, for 25 steps.",
             look_alikes="Layers that are constant by design, a head that begins at zero, and a model "
-            "that learns the frequencies of its classes or tokens in its first 500 steps. "
+            "that learns its mean target, or how common each class is, in its first 500 steps. "
             "Outputs that share a large offset, as values and raw targets do, are `info`.",
             remedy="Check that the inputs differ, and that the loss has no constant solution, as "
             "when a stop-gradient or the negatives are missing.",
@@ -207,7 +207,9 @@ class ActivationCollapse(Paced):
         if outputs.classifies and outputs.chance:
             gained = progress.loss < 0.95 * outputs.chance
         else:
-            gained = 0.4 < progress.loss_left < 0.95
+            # A collapse takes the loss towards zero, and the mean target only to their variance.
+            at_the_mean = progress.loss > 0.8 * self.targets.first_chance > 0
+            gained = progress.loss_left < 0.95 and (progress.loss_left > 0.4 or at_the_mean)
         return gained and step.number - self._first < 500
 
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:

@@ -36,6 +36,8 @@ class Targets:
 
     def __init__(self) -> None:
         self.first_loss = math.nan
+        self.first_chance = 0.0
+        self._start = 0
         self._sizes: dict[str, float] = {}
         self._seen: list[tuple[int, Outputs]] = [(0, Outputs())]
 
@@ -43,9 +45,12 @@ class Targets:
         """Take a window, before asking about its steps."""
         if math.isnan(self.first_loss) and len(losses := window.series("loss").values):
             self.first_loss = abs(float(losses[0]))
+            self._start = int(window.series("loss").steps[0]) - 1
         del self._seen[:-1]
         for step in window.samples:
-            self._seen.append((step.number, self._read(step, window.model, self._seen[-1][1])))
+            outputs = self._read(step, window.model, self._seen[-1][1])
+            self._seen.append((step.number, outputs))
+            self.first_chance = self.first_chance or outputs.chance or 0.0
 
     def _read(self, step: Step, model: ModelInfo, before: Outputs) -> Outputs:
         means, deviations = step.modules("act_mean"), step.modules("act_std")
@@ -71,18 +76,35 @@ class Targets:
             size=size,
             variation=None if spread is None else max(spread * last, 0.8 * (before.variation or 0)),
             reaching=reaching,
-            moving=size > 1.5 * max(self.first_loss, math.sqrt(2 * self.first_loss)),
+            moving=self._is_beyond(size),
         )
+
+    def _is_beyond(self, size: float) -> bool:
+        return size > 1.5 * max(self.first_loss, math.sqrt(2 * self.first_loss))
+
+    def _latest(self, step: int) -> tuple[int, Outputs]:
+        return next((seen for seen in reversed(self._seen) if seen[0] <= step), (0, Outputs()))
 
     def at(self, step: int) -> Outputs:
         """For a step of the latest window."""
-        return next((seen for when, seen in reversed(self._seen) if when <= step), Outputs())
+        return self._latest(step)[1]
+
+    def _size_by(self, step: int) -> float:
+        """The latest sample may be 2,000 steps old, and values may have kept their pace since."""
+        when, outputs = self._latest(step)
+        return outputs.size * max(1.0, (step - self._start) / max(1, when - self._start))
 
     def explain(self, step: int, loss: float) -> bool:
         """Whether such a loss is the ordinary error of outputs that follow their targets."""
         now = self.at(step)
-        usual = max(1.2 * self.first_loss, now.size / 2, (now.chance or 0.0) * now.moving)
+        size = self._size_by(step) if now.moving else now.size
+        usual = max(1.2 * self.first_loss, size / 2, (now.chance or 0.0) * now.moving)
         return now.reaching and loss <= usual
+
+    def may_have_moved(self, step: int, loss: float) -> bool:
+        """Whether targets that have been rising since the latest sample could account for it."""
+        size = self._size_by(step)
+        return self._is_beyond(size) and (loss <= size / 2 or self.explain(step, loss))
 
 
 @dataclass(frozen=True)

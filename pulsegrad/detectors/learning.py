@@ -122,6 +122,8 @@ class LossPlateau(Tuned):
                 if not falling and level > (1 - slack) * bar - error:
                     clear = _deviation(list(self._means)[1:] or [level]) < 0.15 * bar
                     sure = clear and self._knows_nothing(steps[-1], level)
+                    if not sure and self._targets.at(steps[-1]).reaching:
+                        continue  # The targets may be moving, and chance with them.
                     self._told = "warning" if sure else "info"
                     yield Finding(
                         self.name,

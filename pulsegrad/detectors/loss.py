@@ -206,9 +206,8 @@ class LossDivergence(Tuned):
             smooth = alone and fell and self._best > 10 * self._noise
             far = level > (10 * first if smooth else 1000 * max(self._size, 0.1))
             return 3 if far or (alone and level < -1000 * max(self._size, 1.0)) else 0
-        outputs = self._targets.at(step)
-        solved = level < _SOLVED * (outputs.chance or 0.0)
-        if solved or (outputs.moving and self._targets.explain(step, level)):
+        solved = level < _SOLVED * (self._targets.at(step).chance or 0.0)
+        if solved or self._targets.may_have_moved(step, level):
             return 0
         if level > self.factor * first + 3 * self._noise:
             return 3

@@ -48,10 +48,25 @@ def test_the_contract_holds_and_healthy_runs_are_left_alone(detector):
 
 
 @pytest.mark.parametrize("name", FAULTS + HEALTHY)
-def test_a_real_training_gets_its_label(name):
-    result = trial(name, seed=1, width=64)
+def test_a_real_training_gets_its_label_from_as_few_samples_as_a_large_model_has(name):
+    result = trial(name, seed=1, width=64, sampling="sparse")
     assert result.passed, result.findings
     assert result.headlines <= 3
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_many_samples_raise_no_false_alarm(name):
+    result = trial(name, seed=1, width=64, sampling="dense")
+    assert result.passed, result.findings
+
+
+@pytest.mark.parametrize("sampling", ["sparse", "dense"])
+def test_learning_the_mean_target_first_is_no_collapse(sampling):
+    assert trial("autoencoder", seed=3, width=128, sampling=sampling).findings == []
+
+
+def test_rising_values_are_no_plateau():
+    assert trial("q_learning_squared", seed=1, width=64, sampling="sparse").findings == []
 
 
 def test_a_slowdown_is_only_info():
