@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -20,7 +21,14 @@ os.environ.update(
 
 
 @pytest.fixture(autouse=True)
-def store_dir(tmp_path, monkeypatch):
+def own_environment():
+    """Trackers and trainers set variables, which a later test's subprocess would obey."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def store_dir(own_environment, tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("PULSEGRAD_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PULSEGRAD_DIR", str(tmp_path / "store"))

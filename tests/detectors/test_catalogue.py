@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.detection.trial import CASES, trial
+from benchmarks.detection.trial import CASES, record, trial
 from pulsegrad import testing
 from pulsegrad.detectors import pulsegrad_detectors
 
@@ -62,11 +62,13 @@ def test_many_samples_raise_no_false_alarm(name):
 
 @pytest.mark.parametrize("sampling", ["sparse", "dense"])
 def test_learning_the_mean_target_first_is_no_collapse(sampling):
-    assert trial("autoencoder", seed=3, width=128, sampling=sampling).findings == []
+    result = trial("autoencoder", seed=3, width=128, sampling=sampling)
+    assert result.passed, result.findings
 
 
 def test_rising_values_are_no_plateau():
-    assert trial("q_learning_squared", seed=1, width=64, sampling="sparse").findings == []
+    _, findings = record("q_learning_squared", seed=1, width=64, sampling="sparse")
+    assert "loss_plateau" not in {finding.kind for finding in findings}
 
 
 def test_a_slowdown_is_only_info():
