@@ -10,10 +10,13 @@ import gc
 import multiprocessing
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import chain, compress, starmap, takewhile
 from multiprocessing import util
+from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import Any
 
@@ -62,9 +65,25 @@ def when_child_ends(callback: Callable[[BaseException | None], None]) -> Callabl
     return util.Finalize(None, lambda: callback(sys.exc_info()[1]), exitpriority=100).cancel
 
 
-def frame_of(thread: int) -> FrameType | None:
-    """What a thread is running now."""
-    return sys._current_frames().get(thread)
+def stack_of(thread: int) -> list[FrameType]:
+    """What another thread is running now, innermost first.
+
+    Python 3.11 may collect garbage while it makes a frame object. If that lets the thread run on,
+    freed memory is read, or the process deadlocks (CPython's gh-106883). So the collector is
+    paused, and all in one call to C, so that no other thread can see or undo the pause.
+    """
+    frames: list[Any] = []
+    collecting: list[bool] = []
+    once = [()]
+    innermost = map(methodcaller("get", thread), starmap(sys._current_frames, once))
+    callers = map(attrgetter("f_back"), takewhile(bool, frames))
+    resume = starmap(gc.enable, compress(once, collecting))
+    pause = chain(map(collecting.append, starmap(gc.isenabled, once)), starmap(gc.disable, once))
+    try:
+        deque(chain(pause, map(frames.append, chain(innermost, callers)), resume), maxlen=0)
+    finally:
+        deque(resume, maxlen=0)  # It is spent, unless something raised.
+    return frames[:-1]
 
 
 def interrupt_main(number: int) -> None:

@@ -7,7 +7,6 @@ import linecache
 import re
 import sys
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from pulsegrad._private.python import frame_of
+from pulsegrad._private.python import stack_of
 from pulsegrad._private.pytorch import compiled_forward
 from pulsegrad.records import Finding, Severity
 from pulsegrad.report.death import LIBRARY
@@ -36,12 +35,6 @@ _SLOW_WORK = (
 _SAVING = ("save", "upload", "push_to_hub", "checkpoint", "ckpt")
 _COLLECTIVE = re.compile(r"/torch/(distributed|nn/parallel)/")
 _WAITING_FOR_A_PERSON = ("/pdb.py", "/bdb.py", "pydevd")
-
-
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _in_one_loop(code: CodeType, first: int, second: int) -> bool:
@@ -101,10 +94,10 @@ class Stall:
     def mark(self) -> None:
         """Remember the way to a step, up to the script or notebook cell."""
         self._loop = []
-        for frame in _stack(sys._getframe()):
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
             self._loop.append((frame.f_code, frame.f_lasti))
-            if frame.f_code.co_name == "<module>":
-                break
+            frame = None if frame.f_code.co_name == "<module>" else frame.f_back
 
     def rest(self) -> None:
         """The thread is not standing still."""
@@ -127,7 +120,7 @@ class Stall:
 
     def look(self, thread: int, elapsed: float, step: int, timeout: float | None) -> Finding | None:
         """No step has come in the last ``elapsed`` seconds. Returns a stall as it is recognised."""
-        frames = list(_stack(frame_of(thread)))
+        frames = stack_of(thread)
         if self.open or not frames:
             return None
         self._places.add((frames[0].f_code, frames[0].f_lineno))

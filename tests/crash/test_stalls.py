@@ -63,6 +63,38 @@ def test_a_pause_is_no_stall(pause):
     assert stalls(pause) == []
 
 
+def test_reading_a_busy_threads_stack_survives_collections_and_leaves_the_collector_as_it_was():
+    python("""
+        import gc, threading
+        from pulsegrad._private.python import stack_of
+
+        def dive(depth):
+            return dive(depth - 1) if depth else time.sleep(0)
+
+        def work():
+            while not over.is_set():
+                for depth in range(0, 400, 37):
+                    dive(depth)
+
+        def give_way(phase, info):
+            if threading.current_thread() is threading.main_thread():
+                time.sleep(0.0002)
+
+        over, worker = threading.Event(), threading.Thread(target=work, daemon=True)
+        worker.start()
+        gc.freeze()
+        gc.callbacks.append(give_way)
+        gc.set_threshold(5)
+        for _ in range(300):
+            assert stack_of(worker.ident)[-1].f_code.co_name == "_bootstrap"
+        assert gc.isenabled()
+        gc.disable()
+        assert stack_of(worker.ident) and stack_of(0) == [] and not gc.isenabled()
+        over.set()
+        worker.join()
+    """)
+
+
 def test_an_idle_notebook_is_no_stall():
     python("""
         sys.ps1 = ">>> "
