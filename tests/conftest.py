@@ -37,5 +37,8 @@ def store_dir(own_environment, tmp_path, monkeypatch):
     yield tmp_path / "store"
     if shutdown := getattr(sys.modules.get("pulsegrad.session"), "shutdown", None):
         shutdown()
+    if fluent := sys.modules.get("mlflow.tracking.fluent"):  # Trainers change its globals.
+        sys.modules["mlflow"].set_tracking_uri(None)
+        fluent._active_experiment_id = None
     if "torch._dynamo" in sys.modules:  # Once anything is compiled, no run gets forward hooks.
         sys.modules["torch"].compiler.reset()

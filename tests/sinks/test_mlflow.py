@@ -21,7 +21,6 @@ def client(tmp_path):
     pug.session.shutdown()
     while mlflow.active_run():
         mlflow.end_run()
-    mlflow.set_tracking_uri(None)
 
 
 def steps(client, run_id, key="pulsegrad/grad_norm"):

@@ -15,7 +15,6 @@ from tests.sinks.reading import tensorboard_events, wandb_runs
 @pytest.fixture
 def uri(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/mlflow.db")
-    monkeypatch.delenv("MLFLOW_EXPERIMENT_ID", raising=False)
     yield uri
     pug.session.shutdown()
     wandb.finish()
