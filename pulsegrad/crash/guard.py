@@ -57,6 +57,7 @@ class Guard:
         """Asks the training thread for the chores that only it can do."""
         self._begun = self._keep = self._trace_wanted = False
         self._traced: set[str] = set()
+        self._saving = threading.Lock()
         self._flight: bytes | None = None
         self._trainer: int | None = None
         """The training thread, unless that is the main one."""
@@ -167,8 +168,7 @@ class Guard:
 
     def artifacts(self, status: Status) -> dict[str, str]:
         """The evidence to name in a run that ends so."""
-        if self._trace_wanted:
-            self.save_trace()
+        self._save_if_wanted(patience=4.5)
         wanted = self._folder and (self._keep or status is not Status.COMPLETED)
         return evidence.artifacts(self._folder) if self._folder and wanted else {}
 
@@ -198,6 +198,15 @@ class Guard:
         if self._rolling and reason not in self._traced:
             self._traced.add(reason)
             self._trace_wanted = self._keep = True
+
+    def _save_if_wanted(self, patience: float) -> None:
+        """The other thread may be saving it just now, and a run that ends must wait to name it."""
+        if self._saving.acquire(timeout=patience):
+            try:
+                if self._trace_wanted:
+                    self.save_trace()
+            finally:
+                self._saving.release()
 
     def save_trace(self, seconds: int = 4) -> None:
         """Save the trace and the flight recorder's state now, as far as there are any."""
@@ -233,8 +242,7 @@ class Guard:
                 elapsed, last = min(time.monotonic() - last, 1.0), time.monotonic()
                 self._heartbeat.beat()
                 self._rescue_if_dying()
-                if self._trace_wanted:
-                    self.save_trace()
+                self._save_if_wanted(patience=0)
                 if self._rolling:
                     self._rolling.tend()
                 if tended != (tended := (threading.active_count(), last // 5)):

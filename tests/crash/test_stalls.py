@@ -105,8 +105,25 @@ def test_an_idle_notebook_is_no_stall():
     assert pug.load().findings == []
 
 
-def test_a_critical_finding_saves_a_trace():
-    python("pug.init(profile=True); train(10, nan_at=8)")
+ENDS_WHILE_SAVING = """
+    import threading
+    from pulsegrad.crash.rolling import Rolling
+
+    saving, snapshot = threading.Event(), Rolling.snapshot
+    Rolling.snapshot = lambda *given: (saving.set(), time.sleep(1), snapshot(*given))
+    pug.init(profile=True)
+    train(10, nan_at=8)
+    assert saving.wait(60)
+"""
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["pug.init(profile=True); train(10, nan_at=8)", ENDS_WHILE_SAVING],
+    ids=["ends", "late"],
+)
+def test_a_critical_finding_saves_a_trace(script):
+    python(script)
     run = pug.load().run
     assert (run.status, "aten::addmm" in Path(run.artifacts["trace"]).read_text()) == (
         "completed",
