@@ -38,7 +38,7 @@ def store_dir(own_environment, tmp_path, monkeypatch):
     if shutdown := getattr(sys.modules.get("pulsegrad.session"), "shutdown", None):
         shutdown()
     if fluent := sys.modules.get("mlflow.tracking.fluent"):  # Trainers change its globals.
-        sys.modules["mlflow"].set_tracking_uri(None)
+        sys.modules["mlflow.tracking"].set_tracking_uri(None)
         fluent._active_experiment_id = None
     if "torch._dynamo" in sys.modules:  # Once anything is compiled, no run gets forward hooks.
         sys.modules["torch"].compiler.reset()
