@@ -1,5 +1,6 @@
 """Small trainings, and ways to run scripts and `pug` for real."""
 
+import atexit
 import json
 import os
 import socket
@@ -78,6 +79,10 @@ def cli_json(*arguments):
 
     return json.loads(cli(*arguments, "--json").stdout, parse_constant=refuse)
 
+
+if "LOCAL_RANK" in os.environ:
+    # A gloo thread that frees its last tensor while Python shuts down aborts the rank.
+    atexit.register(time.sleep, 0.3)
 
 PRELUDE = "import os, sys, time, torch\nimport pulsegrad as pug\nfrom tests.helpers import *\n"
 
