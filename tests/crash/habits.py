@@ -123,10 +123,13 @@ def terminates_new_children(ready, **settings):
 
 
 def validates_at_length(ready):
+    """Works for eight windows' time. Cutting one can take longer than filling it, and is not work."""
     _begin(profile=True)
-    model, began, passes = mlp(), time.thread_time(), 0
-    while time.thread_time() - began < 2:
+    model, worked, passes = mlp(), 0.0, 0
+    while worked < 2:
+        began = time.thread_time()
         loss_of(model)
+        worked += min(time.thread_time() - began, 0.01)
         passes += 1
     Path("passes").write_text(str(passes))
     with torch.profiler.record_function("the_last_gather"):
