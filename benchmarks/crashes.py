@@ -8,7 +8,7 @@ import signal
 import sqlite3
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import chdir, closing
 from pathlib import Path
 
 import pulsegrad as pug
@@ -94,7 +94,8 @@ def main():
     ):
         good = 0
         for number in range(times):
-            with tempfile.TemporaryDirectory() as os.environ["PULSEGRAD_DIR"]:
+            with tempfile.TemporaryDirectory() as folder, chdir(folder):
+                os.environ["PULSEGRAD_DIR"] = str(Path(folder, "store"))
                 good += attempt(number)
         print(f"{attempt.__name__}: {good} of {times} {what}", flush=True)
         failed |= good < times
