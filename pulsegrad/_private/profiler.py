@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -18,6 +20,8 @@ _ADOPT = f"{_NAMESPACE}27enableProfilerInChildThreadEv"
 _IN_MAIN = f"{_NAMESPACE}29isProfilerEnabledInMainThreadEv"
 STARTERS = ("_prepare_profiler", "_enable_profiler")
 """Every profiler of the user's begins by calling one of these names in ``profiler``."""
+_CONTROLS = ("_disable_profiler", "_profiler_enabled", "_toggle_collection_dynamic")
+_RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _autograd: Any = torch.autograd
 
 
@@ -35,7 +39,7 @@ def lacks() -> str | None:
         _library()
     except (OSError, AttributeError):
         return "the symbols for reaching a profiler from another thread"
-    needed = [(_autograd, name) for name in (*STARTERS, "_disable_profiler", "_profiler_enabled")]
+    needed = [(_autograd, name) for name in (*STARTERS, *_CONTROLS)]
     needed += [(profiler, name) for name in STARTERS]
     return next((name for owner, name in needed if not hasattr(owner, name)), None)
 
@@ -51,6 +55,11 @@ def prepare() -> Callable[[], None]:
 def stop() -> Any:
     """End this thread's session without waiting for a device. The result has ``save(path)``."""
     return _autograd._disable_profiler()
+
+
+def pause() -> None:
+    """Record no new operation in this thread's session. Those that are open still end in it."""
+    _autograd._toggle_collection_dynamic(False, {torch.profiler.ProfilerActivity.CPU})
 
 
 def running_here() -> bool:
@@ -74,9 +83,33 @@ def user_has_one(elsewhere: bool = False) -> bool:
     return any(getattr(item, "step_rec_fn", None) is not None for item in found)
 
 
+def has_group() -> bool:
+    """Whether there is a process group."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def open_collectives() -> set[str]:
+    """Names of the collectives that threads on the host have not finished, or "unknown".
+
+    The recorder's counts would be quicker to read, but gloo finishes collectives out of order.
+    """
+    if not has_group():
+        return set()
+    size = next((os.environ[name] for name in _RECORDER_SIZES if name in os.environ), None)
+    with suppress(AttributeError, KeyError, RuntimeError, ValueError):
+        backends = str(torch.distributed.get_backend_config())
+        if size == "0" and "cpu:" not in backends:
+            return set()
+        if size != "0" and "cpu:mpi" not in backends and "cpu:ucc" not in backends:
+            recorder: Any = torch._C._distributed_c10d
+            state = json.loads(recorder._dump_fr_trace_json(True), strict=False)
+            return {f"#{e['record_id']}" for e in state.get("entries", ()) if not e["retired"]}
+    return {"unknown"}
+
+
 def flight_record(whole: bool = True) -> bytes | None:
     """The flight recorder's JSON, or only its counts, if there is a process group."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not has_group():
         return None
     nccl = "nccl" in str(torch.distributed.get_backend())
     dump = getattr(torch._C._distributed_c10d, f"_dump_{'nccl' if nccl else 'fr'}_trace_json", None)

@@ -27,6 +27,7 @@ from pulsegrad._private import profiler
 from pulsegrad._private.python import interrupt_main
 from pulsegrad.crash.actions import spare_signal
 from pulsegrad.crash.handlers import on_main_thread
+from pulsegrad.crash.transfers import Transfers
 from pulsegrad.records import Note
 from pulsegrad.settings import Profile
 from pulsegrad.store import evidence, paths
@@ -110,6 +111,7 @@ class Rolling:
         for name in profiler.STARTERS:
             swap(undo, autograd_profiler, name, self._yielding(getattr(autograd_profiler, name)))
         self._follow_annotations(undo)
+        self._transfers = Transfers(undo, note)
         _let_children_exit()
         self._clock = time.pthread_getcpuclockid(self._thread)
         self._stepped = time.thread_time()
@@ -167,6 +169,8 @@ class Rolling:
     def _close(self) -> None:
         self._on = False
         if threading.get_ident() == self._thread:
+            if self._recording and self._pid == os.getpid():
+                self._transfers.wait()
             with self._lock, self._between_annotations():
                 if self._overrun and self._recording:  # Stopping with no session crashes.
                     profiler.prepare()
@@ -201,6 +205,7 @@ class Rolling:
         if self._recording:
             self._recording = False
             self._kept = [*self._kept[:2], profiler.stop()]
+            self._transfers.window_ended()
 
     def tend(self) -> None:
         """Call often, from another thread: it has a window cut that no step comes to end."""
@@ -216,9 +221,10 @@ class Rolling:
                 self._close()
         elif time.thread_time() > self._cut_at:
             self._cut_at = math.inf
-            with self._lock, self._between_annotations():
-                self._end()
-                self._begin()
+            if self._transfers.let_window_end():
+                with self._lock, self._between_annotations():
+                    self._end()
+                    self._begin()
             self._cut_at = time.thread_time() + _PIECE_SECONDS
 
     def step(self) -> None:
@@ -232,7 +238,8 @@ class Rolling:
         self._cut_at = now + max(_PIECE_SECONDS, 3 * (now - self._stepped))
         self._cut_at, self._stepped = min(self._cut_at, now + 20 * _PIECE_SECONDS), now
         self._position += 1
-        if self._position < plan.wait + plan.warmup + plan.active and self._recording:
+        due = self._position >= plan.wait + plan.warmup + plan.active
+        if self._recording and not (due and self._transfers.let_window_end()):
             return
         with self._lock, self._between_annotations():
             ended = self._recording
