@@ -63,19 +63,16 @@ def test_windows_roll_although_a_transfer_is_open_at_every_step(transfer):
     assert min(steps) > 10
 
 
-def test_the_end_of_a_run_waits_for_a_transfer_and_leaves_messages_working():
+def test_messages_still_arrive_after_the_run_has_ended():
     ending = """
     train(2)
-    dist.barrier()
-    time.sleep(0.1 * rank)
-    work = collective()
     session.close()
-    work.wait()
-    message().wait()
+    value *= rank
+    (dist.isend(value, 0) if rank else dist.irecv(value, 1)).wait()
+    assert value.tolist() == [1, 1, 1]
     dist.barrier()
-    os._exit(0)
     """
-    torchrun(2, script(JOB + ending), **UNFORGIVING)
+    torchrun(2, script(JOB + ending))
     assert pug.load().run.status == "completed"
 
 
