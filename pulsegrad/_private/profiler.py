@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
+from pulsegrad.group import in_group
+
 _NAMESPACE = "_ZN5torch8autograd8profiler"
 _ADOPT = f"{_NAMESPACE}27enableProfilerInChildThreadEv"
 _IN_MAIN = f"{_NAMESPACE}29isProfilerEnabledInMainThreadEv"
@@ -83,17 +85,12 @@ def user_has_one(elsewhere: bool = False) -> bool:
     return any(getattr(item, "step_rec_fn", None) is not None for item in found)
 
 
-def has_group() -> bool:
-    """Whether there is a process group."""
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def open_collectives() -> set[str]:
     """Names of the collectives that threads on the host have not finished, or "unknown".
 
     The recorder's counts would be quicker to read, but gloo finishes collectives out of order.
     """
-    if not has_group():
+    if not in_group():
         return set()
     size = next((os.environ[name] for name in _RECORDER_SIZES if name in os.environ), None)
     with suppress(AttributeError, KeyError, RuntimeError, ValueError):
@@ -109,7 +106,7 @@ def open_collectives() -> set[str]:
 
 def flight_record(whole: bool = True) -> bytes | None:
     """The flight recorder's JSON, or only its counts, if there is a process group."""
-    if not has_group():
+    if not in_group():
         return None
     nccl = "nccl" in str(torch.distributed.get_backend())
     dump = getattr(torch._C._distributed_c10d, f"_dump_{'nccl' if nccl else 'fr'}_trace_json", None)

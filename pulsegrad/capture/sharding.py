@@ -11,11 +11,7 @@ from torch import Tensor, nn
 
 from pulsegrad._private.pytorch import is_flattened
 from pulsegrad.capture.norms import is_distributed
-
-
-def in_group() -> bool:
-    """Whether the default process group exists."""
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+from pulsegrad.group import in_group
 
 
 def rank_and_size() -> tuple[int, int]:

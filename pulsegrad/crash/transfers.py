@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from pulsegrad._private import profiler
+from pulsegrad.group import in_group
 from pulsegrad.records import Note
 from pulsegrad.swap import swap
 
@@ -60,7 +61,7 @@ class Transfers:
 
     def let_window_end(self) -> bool:
         """Whether it may end now. If that keeps failing, recording pauses, so it stops growing."""
-        if not profiler.has_group():
+        if not in_group():
             return True
         if time.monotonic() < self._look_at:
             return False

@@ -14,6 +14,7 @@ from pulsegrad.detectors.tools import Sampled
 from pulsegrad.diagnostics import live, plasticity
 from pulsegrad.diagnostics.batches import BatchInspector
 from pulsegrad.diagnostics.noise import Accumulation, NoiseHistory
+from pulsegrad.group import in_group
 from pulsegrad.guide.tools import KINDS
 from pulsegrad.parts import Detector, Numbers, Probe, Site
 from pulsegrad.records import ROOT, Finding, ModelInfo
@@ -58,7 +59,7 @@ class NoiseProbe(Probe):
     def gradients(self, site: Site) -> Numbers:
         if site.name != ROOT or self._accumulation is None:
             return None
-        replicas = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        replicas = torch.distributed.get_world_size() if in_group() else 1
         report = (
             self._accumulation.estimate(self._size, replicas, site.step) if self._size else None
         )

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pulsegrad.group import in_group
 from pulsegrad.window import Ints
 
 Id = int | str
@@ -147,7 +148,7 @@ class ExampleTable:
     def gathered(self, group: Any = None) -> Self:
         """A new tracker with all ranks' observations. This is a collective: every rank must call it."""
         states: list[Any] = [self.state_dict()]
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if in_group():
             states *= torch.distributed.get_world_size(group)
             torch.distributed.all_gather_object(states, states[0], group)
         merged = copy.copy(self)
