@@ -168,6 +168,8 @@ def parameters(cls: type) -> dict[str, tuple[Any, Any]]:
     found = {}
     # An inherited constructor's annotations use the names of its own module.
     author = next(base for base in cls.__mro__ if "__init__" in vars(base))
+    if author is object and not any("__new__" in vars(base) for base in cls.__mro__[:-1]):
+        return {}  # Most parts have no constructor, and ``inspect`` is slow to find that out.
     scope = {
         name: value
         for owner in (cls, author)

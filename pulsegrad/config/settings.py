@@ -160,11 +160,9 @@ def _from_environment() -> dict[str, str]:
 def environment_options(part: str) -> dict[str, str]:
     """A part's settings from variables such as ``PULSEGRAD_LOSS_SPIKE__SIGMA``."""
     prefix = f"PULSEGRAD_{_key(part).upper()}__"
-    return {
-        name.removeprefix(prefix).lower(): unquote(value)
-        for name, value in os.environ.items()
-        if name.startswith(prefix) and unquote(value)
-    }
+    names = [name for name in os.environ if name.startswith(prefix)]
+    values = {name: unquote(os.environ.get(name, "")) for name in names}
+    return {name.removeprefix(prefix).lower(): value for name, value in values.items() if value}
 
 
 def _structured(value: Any, label: str) -> Any:

@@ -8,6 +8,7 @@ import tomllib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.resources import files
 from itertools import pairwise
 from typing import NamedTuple
@@ -62,6 +63,7 @@ class _Fit(NamedTuple):
     """How much of the question the entry accounts for."""
 
 
+@lru_cache(maxsize=8192)
 def _stem(word: str) -> str:
     word = re.sub(r"(?<=..)(ies|ied)$", "y", word)
     word = re.sub(r"(?<=...)(ations?|ions?|ing|ed|es|e|(?<!s)s|ly)$", "", word)

@@ -18,6 +18,8 @@ class Worker:
         self.cpu_seconds = 0.0
         self._tick = tick
         self._wake = threading.Event()
+        self._hurry = threading.Event()
+        """Set when a thread begins to wait for this one."""
         self._waiters: deque[threading.Event] = deque()
         self._closed = False
         self._thread = threading.Thread(target=self._work, name="pulsegrad-worker", daemon=True)
@@ -36,11 +38,12 @@ class Worker:
         while not self._closed:
             self._wake.wait(0.05 if waiters else _PERIOD)
             self._wake.clear()
+            self._hurry.clear()
             while self._waiters:
                 waiters.append(self._waiters.popleft())
             urgent = any(isinstance(waiter, _Urgent) for waiter in waiters)
             if waiters and not urgent:
-                time.sleep(0.03)  # Another optimizer may be about to join the step.
+                self._hurry.wait(0.03)  # Another optimizer may be about to join the step.
             if self._tick(urgent, _RANKS_PATIENCE if urgent else None) or not urgent:
                 while waiters:
                     waiters.pop().set()
@@ -51,6 +54,7 @@ class Worker:
         if not self._thread.is_alive() or self._thread is threading.current_thread():
             return True
         self._waiters.append(done := _Urgent())
+        self._hurry.set()
         self._wake.set()
         return done.wait(max(0.0, deadline - time.monotonic()))
 
