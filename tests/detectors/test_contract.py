@@ -1,13 +1,18 @@
 """Every built-in keeps the contract, and the kit that checks this can fail."""
 
 import math
+import os
+from functools import cache
+from unittest import mock
 
 import pytest
 
 import pulsegrad as pug
+from benchmarks.reports import trial as reports
 from pulsegrad import testing
 from pulsegrad.detectors import pulsegrad_detectors
 from pulsegrad.testing import make_window
+from tests.helpers import stored_runs
 
 pytestmark = pytest.mark.filterwarnings("error::pulsegrad.testing.NotJudged")
 
@@ -56,12 +61,38 @@ def test_each_kind_has_its_detectors_name_a_title_and_a_remedy(detector):
     assert kind.meaning.endswith(".") and kind.remedy
 
 
+CURED = (
+    *("eos_masked", "packed_examples_read_each_other", "warmup_per_epoch", "target_never_synced"),
+    *("checkpoint_redraws_dropout", "resumed_with_the_same_seed", "accum_mean_of_means"),
+    *("debugging_break_left_in", "rotary_in_bf16"),
+)
+"""Without their faults, these trainings give most checks something to look at."""
+OUT_OF_REACH = {
+    *("gradients_not_reduced", "replica_divergence", "same_data_on_ranks"),  # They take ranks.
+    *("not_optimized", "resume_jump", "skipped_update", "stale_autocast"),
+}
+"""The kinds that none of those trainings has as passed on its checklist."""
+
+
+@cache
+def checks_of_cured_trainings():
+    with mock.patch.dict(os.environ, PULSEGRAD_DEEP_CHECKS="1"):
+        for name in CURED:
+            reports._train(name, faulty=False, device="cpu", compiled=False, folder=".")
+    return [check for run in stored_runs() for check in run.checks]
+
+
 @every_detector
 def test_recorded_healthy_runs_are_left_alone(detector):
+    """An event that only a fault raises is in no recording, so real trainings judge its check."""
     try:
         assert testing.false_alarms(detector) == {}
     except testing.NotJudged as reason:
-        pytest.skip(str(reason))
+        if detector.name in OUT_OF_REACH:
+            pytest.skip(str(reason))
+        checks = [check for check in checks_of_cured_trainings() if check.kind == detector.name]
+        assert [check for check in checks if check.status == "failed"] == []
+        assert any(check.status == "passed" for check in checks), checks
 
 
 class Hot(pug.Detector):
