@@ -8,7 +8,7 @@ INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo check test lint test-gpu test-old-clients test-old-torch generate
+.PHONY: demo check test lint standin test-gpu test-old-clients test-old-torch generate
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -16,10 +16,12 @@ demo: $(VENV)/.demo
 	$(BIN)/pug incident
 
 # The quick loop: all but the tests marked slow.
-check: lint
+check: $(VENV)/.dev
+	$(MAKE) -j2 standin lint
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
-test: lint $(VENV)/.stacks
+test: $(VENV)/.dev
+	$(MAKE) -j2 standin lint $(VENV)/.stacks
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
@@ -27,6 +29,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests would build it themselves, but with all workers waiting for one core.
+standin: $(VENV)/.dev
+	$(BIN)/python -c "from benchmarks import standin; standin.SUPPORTED and standin.register()"
 
 # On a machine with a GPU, in the environment that trains there: it installs nothing. It needs
 # pytest beside PulseGrad's own dependencies, and prints the table for docs/cost.md.
