@@ -2,10 +2,15 @@
 
 import gc
 import os
+import shutil
 import sys
+from contextlib import chdir
+from itertools import takewhile
 from unittest import mock
 
 import pytest
+
+from pulsegrad._private import callers
 
 os.environ.update(
     WANDB_MODE="offline",
@@ -19,6 +24,32 @@ os.environ.update(
     OPENBLAS_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
 )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def stack_of_a_script():
+    """The search for models ends at the test's own frame, as it would at a script's.
+
+    Pytest's frames lead to every collected test, and walking those costs more than most trainings.
+    `test_trials.py::test_pytest` searches a whole stack of pytest's.
+    """
+    whole_stack = callers._callers
+
+    def is_the_tests(frame):
+        return not frame.f_globals.get("__name__", "").startswith("_pytest.")
+
+    with mock.patch.object(callers, "_callers", lambda: [*takewhile(is_the_tests, whole_stack())]):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Puts a library that a test has imported out of the way of later garbage collections."""
+    modules = len(sys.modules)
+    yield
+    if len(sys.modules) > modules + 100:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +92,26 @@ def install(tmp_path, monkeypatch):
     return install
 
 
+@pytest.fixture(scope="session")
+def empty_mlflow_database(tmp_path_factory):
+    """Making one takes seconds, so tests copy it."""
+    from mlflow import MlflowClient
+
+    with chdir(folder := tmp_path_factory.mktemp("mlflow")):
+        MlflowClient(f"sqlite:///{folder}/mlflow.db").search_experiments()
+    return folder / "mlflow.db"
+
+
+@pytest.fixture
+def mlflow_database(empty_mlflow_database, tmp_path):
+    return shutil.copy(empty_mlflow_database, tmp_path)
+
+
+@pytest.fixture
+def mlflow_uri(mlflow_database):
+    return f"sqlite:///{mlflow_database}"
+
+
 @pytest.fixture
 def standin():
     """The stand-in accelerator, as a `torch.device`. It is absent in tests that do not ask for it."""
@@ -80,6 +131,22 @@ def device(request):
     return request.getfixturevalue("standin") if request.param == "standin" else torch.device("cpu")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays, so no garbage collection or search of the heap need walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """A long test that came last would keep one worker busy while the other has nothing to do."""
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
 def pytest_collection_finish(session):
     """Autograd counts the devices once, so the stand-in is registered before any test runs."""
     if any({"device", "standin"} & set(item.fixturenames) for item in session.items):
@@ -87,4 +154,3 @@ def pytest_collection_finish(session):
 
         if SUPPORTED:
             register()
-    gc.freeze()  # Or every collection and every search for a model walks all the imported libraries.

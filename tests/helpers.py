@@ -132,6 +132,11 @@ def warm_python(options, servers=1):
     return _interpreters[key].path
 
 
+def warm_execute(*arguments, **options):
+    """Runs `python` with these arguments, and with torch loaded."""
+    return execute(warm_python(options), *arguments, **options)
+
+
 def python(source, cold=False, **options):
     """Runs a script. With `cold`, it imports torch itself: for tests of the order of imports."""
     return execute(sys.executable if cold else warm_python(options), script(source), **options)

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.helpers import ROOT, cli, execute, warm_python
+from tests.helpers import ROOT, cli, warm_execute
 
 PAGE = (ROOT / "docs/walkthrough.md").read_text()
 
@@ -14,9 +14,9 @@ def run(command):
     program, *words = shlex.split(command)
     words = [ROOT / word if word.startswith("examples/") else word for word in words]
     if program == "python":
-        return execute(warm_python({}), *words).stdout
+        return warm_execute(*words).stdout
     if words[0] == "check":
-        return execute(warm_python({}), "-m", "pulsegrad", *words, code=1).stdout
+        return warm_execute("-m", "pulsegrad", *words, code=1).stdout
     return cli(*words).stdout
 
 
@@ -26,6 +26,7 @@ def words_of(text):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_each_command_prints_what_the_page_shows():
     blocks = "".join(re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL))

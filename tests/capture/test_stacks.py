@@ -130,6 +130,7 @@ def check(run, name, ranks, result):
     assert len(ratios) >= 4 and ((ratios > 0.6) & (ratios < 1.6)).all(), ratios
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not STACK_LIBRARIES.exists(), reason="`make test` installs DeepSpeed")
 def test_deepspeed():
     launch(2, [name for name in CASES if name.startswith("zero")])

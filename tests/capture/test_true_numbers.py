@@ -1,6 +1,5 @@
 """Every set-up runs with and without PulseGrad, against an independent float64 computation."""
 
-import gc
 import random
 import warnings
 from functools import cache
@@ -28,14 +27,6 @@ KNOWN_WAITS = {
     "sparse_gradients": STEPS,  # Coalescing a gradient waits.
 }
 """How often PulseGrad makes training wait for a device. In every other set-up it never does."""
-
-
-@pytest.fixture(autouse=True)
-def small_heap():
-    """Spares each search for the model the objects of every library that pytest has imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 class Outcome(NamedTuple):

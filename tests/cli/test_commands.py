@@ -27,6 +27,7 @@ from tests.helpers import (
     stored_runs,
     torchrun,
     train,
+    warm_execute,
 )
 
 NASTY = "=1+1 [red]<b>ü\x1b[2J"
@@ -184,7 +185,7 @@ def test_run_keeps_arguments_and_the_exit_code():
     name = script(
         "import sibling; train(sibling.STEPS); print(__name__, sys.argv); sys.exit(7)", "fit.py"
     )
-    done = execute(BIN / "pug", "run", name, "--name", "theirs", "--help", code=7)
+    done = warm_execute(BIN / "pug", "run", name, "--name", "theirs", "--help", code=7)
     assert done.stdout == "__main__ ['fit.py', '--name', 'theirs', '--help']\n"
     run = pug.load().run
     assert (run.name, run.steps, run.status) == ("fit", 4, "crashed")

@@ -164,11 +164,11 @@ def test_wandb():
 
 
 @pytest.mark.slow
-def test_mlflow_by_hand_and_under_the_trainer(monkeypatch, tmp_path):
+def test_mlflow_by_hand_and_under_the_trainer(monkeypatch, mlflow_uri):
     import mlflow
     from transformers import Trainer
 
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_uri)
     with mlflow.start_run():
         mlflow.log_param("depth", 3)
         with pug.init(sinks=["mlflow"]) as session:

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from torch import nn
 
 import pulsegrad as pug
 from pulsegrad.report.verdict import judge
-from tests.helpers import cli, cli_json, execute, script, warnings_of
+from tests.helpers import cli, cli_json, python, warnings_of
 
 
 def fresh(seed=0, sgd=False, width=64, device="cpu"):
@@ -166,10 +165,10 @@ def test_a_run_in_format_1_can_be_resumed(store_dir):
 
 
 @pytest.mark.slow
-def test_mlflow_keeps_the_findings_of_a_part_that_was_killed():
+def test_mlflow_keeps_the_findings_of_a_part_that_was_killed(mlflow_uri):
     import mlflow
 
-    mlflow.set_tracking_uri(f"sqlite:///{Path('mlflow.db').absolute()}")
+    mlflow.set_tracking_uri(mlflow_uri)
     with mlflow.start_run() as theirs:
         source = f"""
             import mlflow, signal
@@ -183,7 +182,7 @@ def test_mlflow_keeps_the_findings_of_a_part_that_was_killed():
             os.kill(os.getpid(), signal.SIGKILL)
         """
         uri = mlflow.get_tracking_uri()
-        execute(sys.executable, script(source), code=-9, MLFLOW_TRACKING_URI=uri)
+        python(source, code=-9, MLFLOW_TRACKING_URI=uri)
         second, _ = part(restored(torch.load("saved.pt")), 10, settings={"sinks": ["mlflow"]})
     assert [(p.name, p.status, p.kept) for p in second.run.earlier] == [("first", "killed", 40)]
     tags = mlflow.get_run(theirs.info.run_id).data.tags

@@ -1,10 +1,12 @@
 """init, watch, log and Session."""
 
+import faulthandler
 import gc
 import pickle
 import threading
 import weakref
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -79,6 +81,25 @@ def test_init_again_stacks_nothing_and_closing_leaves_nothing():
     ]
     assert torch_state() == before
     assert our_threads() <= threads
+
+
+def test_closing_leaves_their_faulthandler_on_and_no_process_behind():
+    def children():
+        return {*psutil.Process().children()}
+
+    was_enabled, before = faulthandler.is_enabled(), children()
+    faulthandler.enable(2)
+    try:
+        for _ in range(2):
+            with pug.init():
+                train(3)
+                assert children() - before
+            assert children() <= before
+            assert faulthandler.is_enabled()
+    finally:
+        if not was_enabled:
+            faulthandler.disable()
+    assert [run.run.status for run in stored_runs()] == ["completed"] * 2
 
 
 def test_no_step_means_no_run():

@@ -1,6 +1,5 @@
 """Each trial of a sweep, task of a pool, test and cell gets its own true run."""
 
-import sys
 import threading
 import time
 from pathlib import Path
@@ -11,16 +10,15 @@ import pytest
 import pulsegrad as pug
 from pulsegrad.report.verdict import judge
 from tests.helpers import (
-    BIN,
     ROOT,
     cli_json,
     environment,
     eventually,
-    execute,
     python,
     script,
     stored_runs,
     train,
+    warm_execute,
     warnings_of,
 )
 
@@ -174,7 +172,7 @@ def test_hydra_multirun():
 
         main()
     """
-    done = execute(sys.executable, script(source), "-m", "+x=0,1,2", code=1)
+    done = warm_execute(script(source), "-m", "+x=0,1,2", code=1)
     assert "Exception ignored" not in done.stderr
     assert endings() == {"x0": ("completed", 10), "x1": ("crashed", 10), "x2": ("completed", 10)}
     assert pug.load("x2").run.config["x"] == 2
@@ -221,13 +219,8 @@ def test_pytest():
             pug.init(name="good")
             train(6)
     """
-    execute(
-        BIN / "pytest",
-        "-q",
-        script(source, "test_it.py"),
-        code=1,
-        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
-    )
+    tests = script(source, "test_it.py")
+    warm_execute("-m", "pytest", "-q", tests, code=1, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert endings() == {"bad": ("crashed", 5), "good": ("completed", 6)}
 
 

@@ -93,7 +93,7 @@ def server(port, *command):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def mlflow_server(port, database="server.db"):
+def mlflow_server(port, database):
     return server(
         port, "mlflow", "server", "--workers", "1", "--backend-store-uri", f"sqlite:///{database}"
     )

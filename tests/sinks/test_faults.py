@@ -35,7 +35,9 @@ def assert_whole_in_tensorboard(steps, folder="tb"):
 
 
 @pytest.mark.slow
-def test_a_server_that_is_down_at_first_and_killed_later_is_caught_up(monkeypatch, capfd):
+def test_a_server_that_is_down_at_first_and_killed_later_is_caught_up(
+    monkeypatch, capfd, mlflow_database
+):
     monkeypatch.setattr(
         delivery, "_MOST_POINTS", 50
     )  # So that the backlog must come from the store.
@@ -48,7 +50,7 @@ def test_a_server_that_is_down_at_first_and_killed_later_is_caught_up(monkeypatc
             assert session.flush(60) == (step in (40, 100))
         if step in (20, 80):
             assert "does not answer" in session.run.notes[0].text
-            servers.enter_context(mlflow_server(port))
+            servers.enter_context(mlflow_server(port, mlflow_database))
         if step == 40:
             servers.close()
 
@@ -61,8 +63,10 @@ def test_a_server_that_is_down_at_first_and_killed_later_is_caught_up(monkeypatc
 
 
 @pytest.mark.slow
-def test_a_slow_server_gets_findings_before_the_backlog_and_sync_sends_the_rest(monkeypatch):
-    with mlflow_server(free_port()) as uri, closing(Relay(uri)) as relay:
+def test_a_slow_server_gets_findings_before_the_backlog_and_sync_sends_the_rest(
+    monkeypatch, mlflow_database
+):
+    with mlflow_server(free_port(), mlflow_database) as uri, closing(Relay(uri)) as relay:
         secret = relay.address.replace("//", "//me:hunter2@")
         session = pug.init(sinks={"mlflow": {"tracking_uri": secret, "every": 1}})
 
