@@ -59,10 +59,10 @@ class Rank:
         """One step. The first also has the census from before the update."""
         numbers = StepValues(step, {})
         numbers.censuses = [self._census(s) for s in [-1] * (step == 1) + [step] * census]
-        record = SimpleNamespace(number=step, model_index=SimpleNamespace(info=self.model))
+        about = SimpleNamespace(info=self.model), None, [step], [0.0], [False]
         squares = np.append(np.full(self.modules, self.rank + 1.0), 0)[None]
         places, known = np.arange(self.modules), np.ones(1, dtype=bool)
-        return Batch([record], [numbers.scalars], {0: numbers}, places, squares, squares > 0, known)
+        return Batch(*about, [numbers.scalars], {0: numbers}, places, squares, squares > 0, known)
 
 
 def _configure(flat):

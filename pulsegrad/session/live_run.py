@@ -330,13 +330,11 @@ class LiveRun:
                 assert recorder is not None
                 window = assemble(batch, recorder.measurements.get(ModuleOrder).order)
                 if not feed.run.steps and len(window):
-                    window = self._with_link(window, batch.records[0].bindings)
+                    window = self._with_link(window, batch.bindings)
                 if feed.run.steps < FIRST_BATCHES:
                     window = with_replay_check(feed.run, window)
                 self._take_stock(window)
-                feed.submit(
-                    window, batch.records[0].bindings, overhead=self.runtime.overhead(), **changes
-                )
+                feed.submit(window, batch.bindings, overhead=self.runtime.overhead(), **changes)
             waiting = bool(self._ranks and self._ranks.waiting)
             if feed.opened or everything:
                 held = range(feed.run.last_step + 1, self.last_step + 1)
@@ -356,12 +354,8 @@ class LiveRun:
             if events := self._incidents.from_ranks(self._exchange, feed.run.last_step):
                 feed.submit(Window(events=events, model=feed.run.model), None, **changes)
             self._incidents.store(feed.run.dir if feed.opened else None, feed.findings)
-            if recorder and recorder.dropped:
-                self.note(
-                    Note(
-                        "coverage", "steps", f"{count(recorder.dropped, 'step')} could not be kept"
-                    )
-                )
+            if recorder and (dropped := recorder.queue.dropped):
+                self.note(Note("coverage", "steps", f"{count(dropped, 'step')} could not be kept"))
             if batches:
                 feed.join_trackers()
             return not ((self._ranks and self._ranks.waiting) or self._incidents.awaits_ranks)

@@ -73,8 +73,8 @@ class Follower:
 
     def _contribute(self, batch: Batch) -> None:
         places = np.append(batch.places, -1)
-        for record, squares in zip(batch.records, batch.squares, strict=True):
-            self._tree.contribute("gradients", record.number, places, squares)
+        for step, squares in zip(batch.steps, batch.squares, strict=True):
+            self._tree.contribute("gradients", step, places, squares)
         for census in _censuses(batch):
             self._tree.contribute("weights", census.step, *_weight_squares(census))
 
@@ -155,7 +155,7 @@ class Leader:
         ready = []
         while self._held:
             since, batch = self._held[0]
-            late = contributors - self._sum("gradients", batch.records[-1].number).ranks
+            late = contributors - self._sum("gradients", batch.steps[-1]).ranks
             if self._sharding.split:
                 if late - self._absent and now - since < self._patience and self._exchange.alive:
                     break
@@ -169,8 +169,8 @@ class Leader:
 
     def _add(self, batch: Batch) -> None:
         contributors = self._sharding.contributors
-        for row, record in enumerate(batch.records):
-            others = self._sum("gradients", record.number)
+        for row, step in enumerate(batch.steps):
+            others = self._sum("gradients", step)
             np.add.at(batch.squares[row], columns_of(batch.places, others.places), others.values)
             if missing := contributors - others.ranks:
                 batch.known[row] = False
@@ -179,7 +179,7 @@ class Leader:
                 self._note(Note("coverage", "ranks", text))
             elif numbers := batch.numbers.get(row):
                 self._add_weights(numbers, batch.model_index.info)
-        self._released = batch.records[-1].number
+        self._released = batch.steps[-1]
         for topic in ("gradients", "weights"):
             sums = self._tree.sums.get(topic, {})
             self._tree.sums[topic] = {s: part for s, part in sums.items() if s > self._released}

@@ -143,16 +143,15 @@ class Stages:
             self._index = own, own.as_part_of(whole.modules.values()), np.array([*found, -1])
         _, index, place_of = self._index
         places = np.append(whole.places, [len(whole.order), len(whole.order) + 1])
-        squares = np.zeros((len(batch.records), len(places) + 1))
+        squares = np.zeros((len(batch.steps), len(places) + 1))
         columns = columns_of(places, place_of[np.append(batch.places, -1)])
         np.add.at(squares.T, columns, batch.squares.T)
-        for row, record in enumerate(batch.records):
-            record.model_index = index
-            if "loss" in batch.scalars[row] and 0 in self._sharding.pipeline:
-                squares[row, -3:-1] = batch.scalars[row]["loss"], 1.0
+        for row, values in enumerate(batch.scalars):
+            if "loss" in values and 0 in self._sharding.pipeline:
+                squares[row, -3:-1] = values["loss"], 1.0
         for numbers in batch.numbers.values():
             numbers.censuses = [replace(c, owners=place_of[c.owners]) for c in numbers.censuses]
-        batch.places, batch.squares = places, squares
+        batch.model_index, batch.places, batch.squares = index, places, squares
 
 
 def _take_loss(batch: Batch) -> None:

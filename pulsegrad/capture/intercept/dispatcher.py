@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -35,6 +34,7 @@ from pulsegrad.capture.intercept.grad_scaler import Scaling
 from pulsegrad.capture.intercept.listener import CompiledClip
 from pulsegrad.capture.intercept.model_calls import ModelCalls
 from pulsegrad.capture.intercept.optimizer_call import OptimizerCall
+from pulsegrad.capture.intercept.shortcut import Shortcut
 from pulsegrad.capture.intercept.taps import Taps
 from pulsegrad.capture.intercept.unheard_steps import UnheardSteps
 from pulsegrad.capture.intercept.withholding import Withheld
@@ -42,7 +42,7 @@ from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.update import Clip
 from pulsegrad.capture.pause import pause
-from pulsegrad.capture.step.fast_path import FastPath, batch_shape
+from pulsegrad.capture.step.fast_path import FastPath
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.step.router import Router, RunFactory
 from pulsegrad.capture.tensors import graph
@@ -83,8 +83,7 @@ class Dispatcher:
 
     def __init__(self, host: RunFactory) -> None:
         self.on = True
-        self.seconds = 0.0
-        """Time taken from training."""
+        self._seconds = 0.0
         self.compiled_clip = CompiledClip()
         self.lock = threading.RLock()
         self._host = host
@@ -94,16 +93,10 @@ class Dispatcher:
         self._hooks = ForwardHooks(lambda: self.on and not pause.depth)
         self._steps = 0
         self._early_calls: deque[ModelCall] = deque(maxlen=_MOST_EARLY_CALLS)
-        self._batch: object = None
-        """The shape of the first argument in the latest training call."""
-        self._unusual = False
-        self._fast_path: FastPath | None = None
-        self._ceiling = -math.inf
-        self._served_batch: object = None
-        """The shape that the fast path was serving until this step, such as an epoch's last."""
+        self._shortcut = Shortcut(self.lock, self._plans, self._tell_output, self.switch_off)
         self._undo = patches.install(self)
         self._hooks.keep_from_compiler(self._undo)
-        self._taps = Taps(self._undo, host.fail, self._notice_unusual)
+        self._taps = Taps(self._undo, host.fail, self._shortcut.notice_unusual)
         self.kept = cast(KeptPasses, self._taps.by_class[KeptPasses])
         self.kept.scale = self.scaling.in_gradients
         self._undo.callback(self.kept.close)
@@ -121,11 +114,17 @@ class Dispatcher:
 
     def close(self) -> None:
         """Leave torch as it was."""
-        self.on, self._fast_path = False, None
+        self.on = False
+        self._shortcut.close()
         self._hooks.remove()
         self._early_calls.clear()
         self._unheard.skips.output = None
         self._undo.close()
+
+    @property
+    def seconds(self) -> float:
+        """Time taken from training."""
+        return self._seconds + self._shortcut.seconds
 
     @property
     def stepped(self) -> bool:
@@ -146,6 +145,7 @@ class Dispatcher:
     def switch_off(self, error: BaseException) -> None:
         """Stop capturing after an error of our own, and say so."""
         self.on = False
+        self._shortcut.close()
         self._hooks.remove()
         self.kept.close()
         self._host.fail("capture", error)
@@ -157,10 +157,8 @@ class Dispatcher:
         try:
             with self.lock:
                 pytorch.set_grad_enabled(False)
-                if fast_path := self._fast_path:
-                    self._leave_fast_path(fast_path)
-                    if clip := fast_path.hand_over(self.passes):
-                        self._clips.add(clip)
+                if self._shortcut.path:
+                    self._shortcut.hand_over(self.passes, self._clips)
                 return work(*arguments)
         except Exception as error:
             self.switch_off(error)
@@ -172,39 +170,18 @@ class Dispatcher:
             # Neither of these runs Python code, in which Ctrl-C could strike.
             pause.depth = 0
             pytorch.set_grad_enabled(enabled)
-            self.seconds += perf_counter() - began
+            self._seconds += perf_counter() - began
 
     guarded = _guarded
-
-    def _leave_fast_path(self, fast_path: FastPath) -> None:
-        self._fast_path, self._ceiling = None, fast_path.ceiling
-        self._served_batch = fast_path.served_batch
 
     def _interrupted(self) -> None:
         for recorder in self.router.recorders:
             if recorder.is_on_this_thread:
                 recorder.interrupted()
 
-    def _quickly(self, work: Callable[..., bool], fast_path: FastPath, *arguments: Any) -> bool:
-        """Try a method of the fast path. False if the full path must take the call."""
-        began = perf_counter()
-        try:
-            with self.lock:
-                usable = self._fast_path is fast_path and self.on and not pause.depth
-                return usable and work(fast_path, *arguments)
-        except Exception as error:
-            self.switch_off(error)
-            return False
-        finally:
-            self.seconds += perf_counter() - began
-
     def expect_changes(self) -> None:
         """Take the full path through the next step."""
         self._guarded(lambda: None)
-
-    def _notice_unusual(self) -> None:
-        """The same for taps, which may run on any thread."""
-        self._unusual = True
 
     def retire(self, recorder: StepRecorder) -> None:
         """Finish a recorder's open step, and give it no more."""
@@ -219,16 +196,13 @@ class Dispatcher:
 
     # Calls of the model
 
-    def _shortcut(self) -> FastPath | None:
-        return self._fast_path if self.on and not self._unusual else None
-
     def _keep(self, work: Callable[..., None], *arguments: Any) -> None:
         began = perf_counter()
         try:
             work(*arguments)
         except Exception as error:
             self.switch_off(error)
-        self.seconds += perf_counter() - began
+        self._seconds += perf_counter() - began
 
     def _tell_output(self, key: int, output: object) -> None:
         self._unheard.skips.model_called(key, output, self.router.recorders)
@@ -248,18 +222,17 @@ class Dispatcher:
     def _model_called(self, call: ModelCall, output: object) -> None:
         if not self.on:
             return
-        training, fast_path, key = torch.is_grad_enabled(), self._fast_path, id(call.module)
+        training, path, key = torch.is_grad_enabled(), self._shortcut.path, id(call.module)
         if training:
-            if not fast_path and self._methods.has_news:
+            if path:
+                self._keep(path.tell_call)
+            elif self._methods.has_news:
                 self._guarded(self._methods.wrap_imported)
-            if fast_path:
-                self._keep(fast_path.tell_call)
             self._unheard.model_called(key, output)
             self._keep(self.kept.called, call, output)
-            fast_path, self._batch = self._fast_path, batch_shape(call.args)
-            if fast_path and key in fast_path.recorder.model.index.all_modules:
-                if not self._unusual and fast_path.takes_call(call):
-                    return
+            if self._shortcut.takes_call(call):
+                return
+            if self._shortcut.serves(key):
                 self.expect_changes()
         began, owned = perf_counter(), False
         try:
@@ -276,7 +249,7 @@ class Dispatcher:
         finally:
             pause.depth = 0
             pytorch.set_grad_enabled(training)
-            self.seconds += perf_counter() - began
+            self._seconds += perf_counter() - began
         if training and not owned and self.router.automatic and not call.is_dry_run:
             self._early_calls.append(call)
 
@@ -291,8 +264,8 @@ class Dispatcher:
             return False
         if not pause.depth:
             self._unheard.before_pass()
-        fast_path = None if self._unusual else self._fast_path
-        if fast_path and self._quickly(FastPath.take_loss, fast_path, tensors, args, kwargs):
+        path = self._shortcut.open
+        if path and self._shortcut.offer(FastPath.take_loss, path, tensors, args, kwargs):
             self._thread.backward = None, ()
             return True
         begun = self._thread.backward = self._guarded(self._begin_pass, tensors, args, kwargs)
@@ -351,7 +324,7 @@ class Dispatcher:
     def leave_backward(self) -> None:
         """The pass has run, or raised."""
         (item, concerned), self._thread.backward = self._thread.backward or (None, ()), None
-        if item or not self._fast_path:
+        if item or not self._shortcut.path:
             for recorder in self._guarded(self._end_pass, item, concerned) or ():
                 recorder.report_step()
 
@@ -383,9 +356,8 @@ class Dispatcher:
         ``total`` is the norm that it goes by, or None if it returns that.
         """
         parameters = [given] if isinstance(given, Tensor) else list(given)
-        if (fast_path := self._shortcut()) and self._quickly(
-            FastPath.take_clipping, fast_path, parameters, max_norm, total
-        ):
+        path = self._shortcut.open
+        if path and self._shortcut.offer(FastPath.take_clipping, path, parameters, max_norm, total):
             return work(parameters)
         clip = self._guarded(
             self.before_clip, parameters, max_norm, 0.0 if total is None else total
@@ -489,16 +461,15 @@ class Dispatcher:
 
     def enter_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """The global pre hook. It may return new arguments, with the closure wrapped."""
-        fast_path = None if self._unusual else self._fast_path
-        plain = fast_path and fast_path.optimizer() is optimizer and len(args) == 1 and not kwargs
+        path = self._shortcut.open
         if (
-            fast_path
-            and plain
-            and not self._thread.step
-            and self._quickly(FastPath.take_step, fast_path, optimizer)
+            path
+            and len(args) == 1
+            and not (kwargs or self._thread.step)
+            and self._shortcut.offer(FastPath.take_step, path, optimizer)
         ):
-            self._thread.step = step = OptimizerCall(optimizer, (fast_path.recorder,))
-            step.read, step.fast_path = True, fast_path
+            self._thread.step = step = OptimizerCall(optimizer, (path.recorder,))
+            step.read, step.fast_path = True, path
             return None
         arguments = self._guarded(self._begin_step, optimizer, args, kwargs)
         self.protect(self._thread.step)
@@ -618,26 +589,10 @@ class Dispatcher:
         if step.withheld:
             step.withheld.give_back()
         if step.fast_path:
-            self._end_plain_step(step.fast_path)
+            self._shortcut.end_step(step.fast_path)
         elif self._guarded(self._end_step, step) and pytorch.graph_task() == -1:
             for recorder in step.recorders:
                 recorder.report_step()
-
-    def _end_plain_step(self, fast_path: FastPath) -> None:
-        began, recorder = perf_counter(), fast_path.recorder
-        try:
-            with self.lock:
-                if recorder.latest is None:  # Another thread has ended the run.
-                    return
-                recorder.after_plain_update()
-                if recorder.coming.sampled and self._fast_path is fast_path:
-                    self._leave_fast_path(fast_path)
-        except Exception as error:
-            self.switch_off(error)
-            return
-        finally:
-            self.seconds += perf_counter() - began
-        recorder.run.stepped(False)
 
     def _end_step(self, step: OptimizerCall) -> bool:
         if not step.read:  # The optimizer never called its closure.
@@ -651,18 +606,10 @@ class Dispatcher:
                 recorder.take_turn(self.passes.count, recorder.last_turn)
             recorder.after_update(applied=step.withheld is None)
             self._learn_classes(recorder)
-            last, alone = recorder.latest, len(self.router.recorders) == 1 and not step.nested
-            if (
-                alone
-                and last
-                and not self._thread.backward
-                and FastPath.fits(recorder, step.optimizer, last)
-            ):
-                batch = self._served_batch or self._batch
-                shared = self._plans, self._ceiling, batch, self._tell_output
-                self._fast_path = FastPath(recorder, step.optimizer, last, *shared)
+        is_alone = len(self.router.recorders) == 1 and not (step.nested or self._thread.backward)
+        only = step.recorders[0] if is_alone and step.recorders else None
+        self._shortcut.after_full_step(only, step.optimizer)
         self._close_views(step)
-        self._unusual, self._served_batch = False, None
         return True
 
     def _learn_classes(self, recorder: StepRecorder) -> None:

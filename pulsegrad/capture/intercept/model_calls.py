@@ -22,9 +22,9 @@ from pulsegrad._util.patching import swap
 from pulsegrad.capture.attribution import frameworks
 from pulsegrad.capture.attribution.model_index import unwrapped
 from pulsegrad.capture.intercept.patches import not_compiled
+from pulsegrad.capture.intercept.shortcut import Shortcut
 from pulsegrad.capture.moments.calls import ModelCall, RandomState, kind_of
 from pulsegrad.capture.pause import pause
-from pulsegrad.capture.step.fast_path import FastPath
 
 _MOST_SCOUTED = 2_000
 """A process that calls models this often without a step is not training yet."""
@@ -48,7 +48,7 @@ def _call(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: An
     if calls is None or _thread.inside or pause.depth:
         return original(*args, **kwargs)
     apart = pytorch.outside_compiler if pytorch.frame_compiler() else operator.call
-    fast_path = calls.shortcut() if apart is operator.call else None
+    fast_path = calls.shortcut.open if apart is operator.call else None
     if fast_path and (begun := fast_path.begin_call(module, args)):
         _thread.inside = True
         try:
@@ -98,7 +98,7 @@ class ModelCalls:
 
     def __init__(
         self,
-        shortcut: Callable[[], FastPath | None],
+        shortcut: Shortcut,
         announce: Callable[[ModelCall], ExitStack | None],
         report: Callable[[ModelCall, object], None],
         fail: Callable[[str, BaseException], None],

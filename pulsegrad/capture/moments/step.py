@@ -85,6 +85,13 @@ class Step:
         calls, self.calls = self.calls, []
         return calls
 
+    def pass_on(self, number: int) -> None:
+        """The fast path has taken the step and left no work in it, so this stands for the next."""
+        self.count += 1
+        self.number = number
+        if self.calls or self.passes or self._parts:
+            self.calls, self.passes, self._calls_are_spent, self._parts = [], 0, False, {}
+
     def add_pass(self) -> None:
         """A backward pass begins."""
         self.passes += 1

@@ -23,7 +23,7 @@ from pulsegrad.capture.attribution.backward_passes import BackwardPasses
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
 from pulsegrad.capture.incidents.kept_passes import KeptPasses
 from pulsegrad.capture.moments.calls import ModelCall, RandomState
-from pulsegrad.capture.moments.update import Clip, clip_coefficient
+from pulsegrad.capture.moments.update import Clip
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors import graph
@@ -69,13 +69,13 @@ class FastPath:
         plan = plans.get(parameters)
         self._plan = None if plan.is_simple and self._parts == [self._ids] else plan
         """Needed if some gradients are large or absent."""
-        self._stepped = dict(last.stepped)
-        self._shape = (*last.stepped.values(), None, *self._parts)
+        self._arrangement = (*last.stepped.values(), None, *self._parts)
         self._rate = float(last.values["lr"])
         self.ceiling = max(ceiling, float(last.losses[0] or 0.0))
         """Where no batch is seen, a loss above this may be a short one's, and is looked at in full."""
         self._modes = recorder.model.modes()
         self._kept, self._judge = recorder.bad_steps.kept, recorder.bad_steps.judge
+        self._norms = self._judge.norms(id(optimizer))
         self._tell_output = tell_output
         self._batch = batch
         """The shape of the model's first argument. A batch of another size is looked at in full."""
@@ -225,10 +225,12 @@ class FastPath:
 
     def take_step(self, optimizer: Optimizer) -> bool:
         """Before the update."""
+        if self._loss is None or self.optimizer() is not optimizer:
+            return False
         recorder, groups, clipping = self.recorder, optimizer.param_groups, self._clipping
         parameters, rate = groups[0]["params"], groups[0]["lr"]
         if (
-            self._loss is None
+            recorder.coming.deferred.jobs
             or len(groups) != 1
             or type(rate) is not float
             or not 0 < rate <= 2 * self._rate
@@ -245,14 +247,11 @@ class FastPath:
         if not recorder.trigger.usual(id(optimizer), total, rate):
             return False
         self._judge.losses.learn(self._loss)
-        self._judge.norms(id(optimizer)).learn(total)
+        self._norms.learn(total)
         if self._nodes is None:
             recorder.bad_steps.routine_step()
-        values: dict[str, float | Tensor] = {"loss": self._loss, "lr": rate}
-        if clipping:
-            values["clip_coef"] = clip_coefficient(clipping.limit, clipping.total)
-            values["clip_max_norm"] = clipping.limit
-        recorder.open_record(joins=False).fill_plain(self._stepped, (self._shape, norms), values)
+        clipped = (clipping.limit, clipping.total) if clipping else (None, None)
+        recorder.before_routine_update((self._loss, rate, *clipped, *norms), self._arrangement)
         self._call = self._loss = self._clipping = None
         self._rate, self.served_batch = rate, self._batch
         return True

@@ -28,8 +28,6 @@ class StepRecord:
         self.readings: list[GradientNorms] = []
         self.stepped: dict[int, Set[int]] = {}
         """For each optimizer that took part, by id, the ids of its parameters."""
-        self.plain: tuple[tuple[Any, ...], list[float]] | None = None
-        """From the fast path, in place of losses and readings: an arrangement, and its norms."""
         self.jobs: list[Job] = []
         self.sampled = False
         self.bindings: Any = None
@@ -66,15 +64,6 @@ class StepRecord:
         """Add that optimizer's gradient norms."""
         self.readings += readings
         self.stream = stream or self.stream
-
-    def fill_plain(
-        self,
-        stepped: dict[int, Set[int]],
-        plain: tuple[tuple[Any, ...], list[float]],
-        values: dict[str, float | Tensor],
-    ) -> None:
-        """All that the fast path knows. No other optimizer can join."""
-        self.stepped, self.plain, self.values, self.settled = stepped, plain, values, True
 
     def bind(self, bindings: Any) -> None:
         """Note the tracker runs that are live."""

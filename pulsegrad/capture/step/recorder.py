@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
@@ -30,6 +29,7 @@ from pulsegrad.capture.step.callbacks import RunCallbacks
 from pulsegrad.capture.step.compiled import CompiledActivations
 from pulsegrad.capture.step.gradient_norms import read_gradients
 from pulsegrad.capture.step.measurements import Measurements
+from pulsegrad.capture.step.queue import Row, StepQueue
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.sample_schedule import Schedule
 from pulsegrad.capture.step.sample_trigger import SampleTrigger
@@ -37,7 +37,6 @@ from pulsegrad.capture.tensors.nested import first_tensor
 from pulsegrad.capture.tensors.norms import NormPlans
 from pulsegrad.records import Note
 
-_MOST_RECORDS = 20_000
 _SLOW = 0.02
 """Beside a step of this many seconds, the full path costs nothing."""
 _SCRIPTED = "activations are not observed under TorchScript; gradients, weights and the loss are"
@@ -90,7 +89,7 @@ class StepRecorder:
         """Whether any call from the loop into its model has been seen."""
         self.device_type = "cpu"
         """Where its latest optimizer's parameters are."""
-        self.dropped = 0
+        self.queue = StepQueue()
         self.hook_seconds = 0.0
         self.coming = Step(1, 0)
         self.latest: StepRecord | None = None
@@ -101,8 +100,8 @@ class StepRecorder:
         self._open: Step | None = None
         """The open step, until measurements have finished with it."""
         self._update: Update | None = None
-        self._queue: deque[StepRecord] = deque()
-        self._lock = threading.Lock()
+        self._routine: tuple[Row, tuple[Any, ...]] | None = None
+        """In place of an open step: the fast path's values, and the arrangement of its norms."""
         self._trained_in_mode = True
         self._alarmed = False
         self._requested = False
@@ -283,28 +282,27 @@ class StepRecorder:
         """The backward passes up to this number belong to no later step of this model."""
         self.last_pass, self.last_turn = last_pass, turn
 
-    def open_record(self, joins: bool = True) -> StepRecord:
-        """The record of the step that is under way, begun if need be."""
-        if (record := self.latest) is not None:
-            with self._lock:
-                if joins and not record.done:
-                    record.reopen()
-                    return record
+    def _begin_step(self) -> int:
+        """Returns its number."""
+        if self.latest or self._routine:
             self.close()
         self.count += 1
         try:
-            number = self.model.numbering.next()
+            return self.model.numbering.next()
         except Exception as error:
             self.run.fail("the step= function", error)
-            number = self.model.numbering.next()
+            return self.model.numbering.next()
+
+    def _open_record(self) -> StepRecord:
+        """The record of the step that is under way, begun if need be."""
+        if (record := self.latest) is not None and self.queue.reopen(record):
+            return record
+        number = self._begin_step()
         record = self.latest = StepRecord(number, self.model.index)
         if self.coming.trace:
             self._hooks.remove(self)
         self._open, self.coming = self.coming, Step(self.count + 1, number + 1)
-        if len(self._queue) < _MOST_RECORDS:
-            self._queue.append(record)
-        else:
-            self.dropped += 1
+        self.queue.add(record)
         return record
 
     def read(
@@ -324,7 +322,7 @@ class StepRecorder:
         ):
             self._place(tracked, parameters)
         tracked.begin_update(optimizer, plan.ids, passes[-1].reach if passes else None)
-        record = self.open_record()
+        record = self._open_record()
         first = not record.stepped
         # An optimizer that was not expected finds the step finished, and gets one of its own.
         step = self._open = self._open or Step(self.count, record.number)
@@ -395,17 +393,28 @@ class StepRecorder:
             self._settle(record)
         record.rest()
 
-    def after_plain_update(self) -> None:
-        """The same, for a step that took the fast path."""
-        record, now = self.latest, time.perf_counter()
-        assert record is not None
-        record.values["step_time"], self._ended = now - self._ended, now
-        record.bind(self.run.bind(self.model.numbering.trainer))
-        if self._open:
-            record.add_work(self._open.deferred)
-        record.close()
-        self.latest = self._open = None
+    # Steps of the fast path
+
+    def before_routine_update(self, values: Row, arrangement: tuple[Any, ...]) -> None:
+        """``values`` are the step's ``Row`` from its loss on."""
+        self.coming.pass_on(self._begin_step() + 1)
+        self._routine = values, arrangement
+
+    def after_routine_update(self) -> bool:
+        """False if the step has been closed meanwhile."""
+        if not self._queue_routine():
+            return False
         self._plan_next_step()
+        return True
+
+    def _queue_routine(self) -> bool:
+        if (routine := self._routine) is None:
+            return False
+        now, numbering = time.perf_counter(), self.model.numbering
+        row = numbering.last, time.time(), now - self._ended, *routine[0]
+        self._routine, self._ended = None, now
+        self.queue.add_row(row, self.model.index, self.run.bind(numbering.trainer), routine[1])
+        return True
 
     # Sampling
 
@@ -466,6 +475,8 @@ class StepRecorder:
 
     def close(self) -> None:
         """Nothing more belongs to the open step."""
+        if self._routine:  # Its update has raised.
+            self._queue_routine()
         if (record := self.latest) is None:
             return
         if not record.settled:
@@ -484,15 +495,6 @@ class StepRecorder:
         self.close()
         if self.count:
             self.measurements.tell("closing", self.coming)
-
-    def collect(self, everything: bool) -> list[StepRecord]:
-        """The finished records. The worker calls this; a step that hangs holds back no other."""
-        found = []
-        with self._lock:
-            while self._queue and self._queue[0].is_ripe(everything):
-                found.append(self._queue.popleft())
-                found[-1].close()
-        return found
 
 
 def _inside_backward() -> bool:

@@ -35,7 +35,7 @@ def _blame(
     batch: Batch, row: int, names: Sequence[str], total: float, order: Mapping[str, int]
 ) -> list[Event]:
     """Events for a step in which something is not finite."""
-    step, values, numbers = batch.records[row].number, batch.scalars[row], batch.numbers.get(row)
+    step, values, numbers = batch.steps[row], batch.scalars[row], batch.numbers.get(row)
     bad = [names[i] for i in np.flatnonzero(~np.isfinite(batch.squares[row, :-1])).tolist()]
     # Backward spoils everything before the origin, so the last spoiled module is next to it.
     last = sorted(bad, key=order.__getitem__)[-1:] if order.keys() >= set(bad) else bad[-1:]
@@ -65,8 +65,7 @@ def _run_stats(steps: Sequence[int], scalars: Sequence[dict[str, float]]) -> dic
 
 def assemble(batch: Batch, order: Mapping[str, int]) -> Window:
     """The window that detectors and sinks see. ``order`` is that in which the modules run."""
-    records, modules = batch.records, batch.model_index.info.modules
-    steps = [record.number for record in records]
+    steps, modules = batch.steps, batch.model_index.info.modules
     names = [modules[place].name for place in batch.places.tolist()]
     run_stats = _run_stats(steps, batch.scalars)
     totals: Floats = batch.squares.sum(axis=1)
@@ -86,8 +85,8 @@ def assemble(batch: Batch, order: Mapping[str, int]) -> Window:
         events += _blame(batch, row, names, totals[row], order)
     return Window(
         steps,
-        times=[record.time for record in records],
-        sampled=[record.sampled for record in records],
+        times=batch.times,
+        sampled=batch.sampled,
         run_stats=run_stats,
         module_stats={stat: Table.join(parts) for stat, parts in tables.items()},
         events=sorted(events, key=lambda event: event.step),

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pulsegrad._util.devices import is_device_error
 from pulsegrad._util.text import count, describe
+from pulsegrad.capture.step.queue import Queued, count_steps
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors import devices
@@ -28,7 +29,7 @@ _PERIOD = 0.6
 class Fetched(NamedTuple):
     """Some steps, with the values of their tensors."""
 
-    records: Sequence[StepRecord]
+    steps: Sequence[Queued]
     copies: HostCopies
     jobs: dict[int, list[Job]]
     """By ``id(record)``."""
@@ -43,7 +44,7 @@ def _on_stream(stream: Any) -> AbstractContextManager[Any]:
     return torch.cuda.stream(stream)
 
 
-def _fetch(records: Sequence[StepRecord]) -> Fetched:
+def _fetch(records: Sequence[StepRecord]) -> tuple[HostCopies, dict[int, list[Job]]]:
     tensors: list[Tensor] = []
     jobs: dict[int, list[Job]] = {}
     with _on_stream(records[-1].stream):
@@ -51,15 +52,13 @@ def _fetch(records: Sequence[StepRecord]) -> Fetched:
             if record.jobs:
                 own = jobs[id(record)] = [(f, tuple(map(gathered, v))) for f, v in record.jobs]
                 tensors += [t for _, values in own for v in values for t in tensors_in(v)]
-            if record.plain:
-                continue
             held: list[Any] = [*record.values.values(), *record.losses]
             for parts, _, clip in record.readings:
                 held += [part.values for part in parts]
                 held.append(clip and clip.total)
             if not _HOST_TYPES.issuperset(map(type, held)):
                 tensors += [item for item in held if isinstance(item, Tensor)]
-        return Fetched(records, HostCopies(tensors), jobs)
+        return HostCopies(tensors), jobs
 
 
 class Fetcher:
@@ -87,16 +86,18 @@ class Fetcher:
 
     def _take(self, recorder: StepRecorder, everything: bool) -> None:
         with self._lock:
-            if records := recorder.collect(everything):
-                self.waiting_for = len(records)
+            if steps := recorder.queue.collect(everything):
+                self.waiting_for = count_steps(steps)
                 try:
-                    self._fetched.append(self._fetch_or_salvage(records))
+                    self._fetched.append(self._fetch_or_salvage(steps))
                 finally:
                     self.waiting_for = 0
 
-    def _fetch_or_salvage(self, records: Sequence[StepRecord]) -> Fetched:
+    def _fetch_or_salvage(self, steps: Sequence[Queued]) -> Fetched:
+        records = [step for step in steps if isinstance(step, StepRecord)]
         try:
-            return _fetch(records)
+            if records:
+                return Fetched(steps, *_fetch(records))
         except RuntimeError as error:
             if not is_device_error(error):
                 raise
@@ -104,7 +105,7 @@ class Fetcher:
             self._note(Note("coverage", "device", f"{text}: the device failed ({describe(error)})"))
         for record in records:
             record.forget_tensors()
-        return Fetched(records, HostCopies(()), {})
+        return Fetched(steps, HostCopies(()), {})
 
     def give_up(self) -> None:
         """The run ends. Say so if the device still holds steps back."""

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from pulsegrad.capture.attribution.model_index import ModelIndex
 from pulsegrad.capture.moments.update import GradientNorms, clip_coefficient
+from pulsegrad.capture.step.queue import FIRST_NORM, Queued, RoutineSteps, Row
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.tensors.deferred import HostCopies, Job, StepValues, gathered, tensors_in
 from pulsegrad.capture.tensors.norms import Ids
@@ -22,7 +25,11 @@ from pulsegrad.window import Bools, Event, Floats, Ints
 class Batch:
     """Consecutive steps with one model index and one set of tracker runs."""
 
-    records: list[StepRecord]
+    model_index: ModelIndex
+    bindings: Any
+    steps: list[int]
+    times: list[float]
+    sampled: list[bool]
     scalars: list[dict[str, float]]
     numbers: dict[int, StepValues]
     """By row, for the steps that have more than a loss and norms."""
@@ -34,10 +41,9 @@ class Batch:
     known: Bools
     """For each step, whether its gradients were observed, all ranks' parts included."""
 
-    @property
-    def model_index(self) -> ModelIndex:
-        """The model at these steps."""
-        return self.records[0].model_index
+
+_Groups = dict[Any, tuple[list[int], list[Sequence[float]]]]
+"""For each arrangement of gradient norms, the rows that have it, and their norms."""
 
 
 class _Columns:
@@ -87,6 +93,15 @@ def _scalars(record: StepRecord, fetched: HostCopies) -> dict[str, float]:
     return values
 
 
+def _routine_scalars(row: Row) -> dict[str, float]:
+    """The same for a step of the fast path."""
+    _, _, seconds, loss, rate, limit, total = row[:FIRST_NORM]
+    values = {"loss": loss, "lr": rate, "step_time": seconds}
+    if limit is not None:
+        values["clip_coef"], values["clip_max_norm"] = clip_coefficient(limit, total), limit
+    return values
+
+
 def _limit(reading: GradientNorms) -> float | None:
     """The norm to which these gradients were clipped, if they were."""
     limit = reading.clip.max_norm if reading.clip else None
@@ -131,47 +146,61 @@ class StepTotals:
         self._fail = fail
         self._broken: set[str] = set()
 
-    def batches(self, steps: Fetched) -> list[Batch]:
+    def batches(self, fetched: Fetched) -> list[Batch]:
         """Convert steps whose values are on the host."""
-        records, fetched, jobs = steps
-        start, found = 0, []
-        for end, record in enumerate([*records[1:], None], 1):
-            first = records[start]
-            if (
-                record is None
-                or record.model_index is not first.model_index
-                or record.bindings != first.bindings
-            ):
-                found.append(self._batch(list(records[start:end]), fetched, jobs))
-                start = end
-        return found
+        alike = groupby(fetched.steps, attrgetter("model_index", "bindings"))
+        return [self._batch(*shared, items, fetched) for shared, items in alike]
 
     def _batch(
-        self, records: list[StepRecord], fetched: HostCopies, jobs: dict[int, list[Job]]
+        self, model_index: ModelIndex, bindings: Any, items: Iterable[Queued], fetched: Fetched
     ) -> Batch:
-        scalars = []
+        steps: list[int] = []
+        times: list[float] = []
+        sampled: list[bool] = []
+        known: list[bool] = []
+        scalars: list[dict[str, float]] = []
         numbers: dict[int, StepValues] = {}
-        groups: dict[Any, tuple[list[int], list[list[float]]]] = {}
-        for row, record in enumerate(records):
-            values: Any = record.values
-            if record.plain:
-                shape, flat = record.plain
+        groups: _Groups = {}
+        for item in items:
+            start = len(steps)
+            norms: list[Sequence[float]]
+            if isinstance(item, RoutineSteps):
+                arrangement, norms = item.arrangement, [row[FIRST_NORM:] for row in item.rows]
+                steps += [row[0] for row in item.rows]
+                times += [row[1] for row in item.rows]
+                sampled += [False] * len(norms)
+                known += [True] * len(norms)
+                scalars += map(_routine_scalars, item.rows)
             else:
-                values = _scalars(record, fetched)
-                shape, flat = _norms(record, values, fetched)
-                if _clipped_while_scaled(record, values):
-                    numbers[row] = StepValues(record.number, values)
-                    numbers[row].event("clipped_before_unscale")
-            rows, cells = groups.get(shape) or groups.setdefault(shape, ([], []))
-            rows.append(row)
-            cells.append(flat)
-            scalars.append(values)
-            if record.jobs:
-                own = numbers.setdefault(row, StepValues(record.number, values))
-                for job in jobs[id(record)]:
-                    self._run(job, own, fetched)
-        known = np.array([bool(record.plain or record.readings) for record in records])
-        return Batch(records, scalars, numbers, *self._add_up(records, groups), known)
+                values = _scalars(item, fetched.copies)
+                arrangement, *norms = _norms(item, values, fetched.copies)
+                steps.append(item.number)
+                times.append(item.time)
+                sampled.append(item.sampled)
+                known.append(bool(item.readings))
+                scalars.append(values)
+                if (own := self._own_numbers(item, values, fetched)) is not None:
+                    numbers[start] = own
+            rows, cells = groups.get(arrangement) or groups.setdefault(arrangement, ([], []))
+            rows += range(start, len(steps))
+            cells += norms
+        sums = self._add_up(model_index, len(steps), groups)
+        about = model_index, bindings, steps, times, sampled
+        return Batch(*about, scalars, numbers, *sums, np.array(known))
+
+    def _own_numbers(
+        self, record: StepRecord, values: dict[str, float], fetched: Fetched
+    ) -> StepValues | None:
+        """What a step has beyond its loss and its norms."""
+        is_misclipped = _clipped_while_scaled(record, values)
+        if not (is_misclipped or record.jobs):
+            return None
+        numbers = StepValues(record.number, values)
+        if is_misclipped:
+            numbers.event("clipped_before_unscale")
+        for job in fetched.jobs.get(id(record), ()):
+            self._run(job, numbers, fetched.copies)
+        return numbers
 
     def _run(self, job: Job, numbers: StepValues, fetched: HostCopies) -> None:
         """A job that raises switches off the jobs from its own file, and no others."""
@@ -184,9 +213,9 @@ class StepTotals:
                 self._fail(f"sampling of {origin.rpartition('.')[2].replace('_', ' ')}", error)
 
     def _add_up(
-        self, records: list[StepRecord], groups: dict[Any, tuple[list[int], list[list[float]]]]
+        self, model_index: ModelIndex, steps: int, groups: _Groups
     ) -> tuple[Ints, Floats, Bools]:
-        model_index, plans = records[0].model_index, []
+        plans = []
         if len(self._columns) > 64:
             self._columns.clear()
         for shape in groups:
@@ -199,12 +228,12 @@ class StepTotals:
         only = plans[0]
         if len(plans) == 1 and len(only.take) and only.places[0] >= 0:  # The usual case.
             norms = np.array(next(iter(groups.values()))[1])[:, only.take]
-            squares = np.zeros((len(records), len(only.places) + 1))
+            squares = np.zeros((steps, len(only.places) + 1))
             np.add.reduceat(norms * norms, only.starts, axis=1, out=squares[:, :-1])
             return only.places, squares, np.ones(squares.shape, dtype=np.bool_)
         places = np.unique(np.concatenate([plan.places for plan in plans]))
         places = places[places >= 0]
-        squares = np.zeros((len(records), len(places) + 1))
+        squares = np.zeros((steps, len(places) + 1))
         seen = np.zeros(squares.shape, dtype=np.bool_)
         for plan, (rows, cells) in zip(plans, groups.values(), strict=True):
             if len(plan.take):

@@ -1,0 +1,109 @@
+"""Opens the fast path after a plain step, and closes it again at anything unusual."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from threading import RLock
+from time import perf_counter
+from typing import Any
+
+from torch.optim import Optimizer
+
+from pulsegrad.capture.attribution.backward_passes import BackwardPasses
+from pulsegrad.capture.intercept.clipping import Clips
+from pulsegrad.capture.moments.calls import ModelCall
+from pulsegrad.capture.pause import pause
+from pulsegrad.capture.step.fast_path import FastPath, batch_shape
+from pulsegrad.capture.step.recorder import StepRecorder
+from pulsegrad.capture.tensors.norms import NormPlans
+
+
+class Shortcut:
+    """Holds the process's fast path, if it has one. The dispatcher offers it each call first."""
+
+    def __init__(
+        self,
+        lock: RLock,
+        plans: NormPlans,
+        tell_output: Callable[[int, object], None],
+        switch_off: Callable[[BaseException], None],
+    ) -> None:
+        self.path: FastPath | None = None
+        """It may hold notes on the present step, until ``hand_over``."""
+        self.open: FastPath | None = None
+        """The same, for as long as it may take further calls."""
+        self.seconds = 0.0
+        """Time taken from training."""
+        self._lock, self._plans = lock, plans
+        self._tell_output, self._switch_off = tell_output, switch_off
+        self._ceiling = -math.inf
+        self._latest_batch: object = None
+        """The shape of the first argument in the latest training call."""
+        self._served_batch: object = None
+        """The shape that the fast path was serving until this step, such as an epoch's last."""
+
+    def notice_unusual(self) -> None:
+        """The next call takes the full path. Any thread may call this."""
+        self.open = None
+
+    def close(self) -> None:
+        """Capture has ended."""
+        self.path = self.open = None
+
+    def offer(self, work: Callable[..., bool], path: FastPath, *arguments: Any) -> bool:
+        """Try a method of the fast path. False if the full path must take the call."""
+        began = perf_counter()
+        try:
+            with self._lock:
+                return self.open is path and not pause.depth and work(path, *arguments)
+        except Exception as error:
+            self._switch_off(error)
+            return False
+        finally:
+            self.seconds += perf_counter() - began
+
+    def serves(self, key: int) -> bool:
+        """Whether there is a fast path for the model that has the module with this id."""
+        return self.path is not None and key in self.path.recorder.model.index.all_modules
+
+    def takes_call(self, call: ModelCall) -> bool:
+        """For a training call that came the full way. False if the full path must take it."""
+        self._latest_batch, path = batch_shape(call.args), self.open
+        return path is not None and self.serves(id(call.module)) and path.takes_call(call)
+
+    def end_step(self, path: FastPath) -> None:
+        """The update of a step that took the fast path has been made."""
+        began, recorder = perf_counter(), path.recorder
+        try:
+            with self._lock:
+                if not recorder.after_routine_update():  # Another thread has ended the run.
+                    return
+                if recorder.coming.sampled and self.path is path:
+                    self._leave(path)
+        except Exception as error:
+            self._switch_off(error)
+            return
+        finally:
+            self.seconds += perf_counter() - began
+        recorder.run.stepped(False)
+
+    def _leave(self, path: FastPath) -> None:
+        self.path = self.open = None
+        self._ceiling, self._served_batch = path.ceiling, path.served_batch
+
+    def hand_over(self, passes: BackwardPasses, clips: Clips) -> None:
+        """The full path takes over, with what the fast path has noted of the step so far."""
+        if path := self.path:
+            self._leave(path)
+            if clip := path.hand_over(passes):
+                clips.add(clip)
+
+    def after_full_step(self, recorder: StepRecorder | None, optimizer: Optimizer) -> None:
+        """``recorder`` is given if its step had the process to itself."""
+        last = recorder.latest if recorder else None
+        if recorder and last and FastPath.fits(recorder, optimizer, last):
+            batch = self._served_batch or self._latest_batch
+            shared = self._plans, self._ceiling, batch, self._tell_output
+            self.path = self.open = FastPath(recorder, optimizer, last, *shared)
+        self._served_batch = None
