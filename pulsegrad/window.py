@@ -179,13 +179,11 @@ class Step:
     def modules(self, stat: str) -> dict[str, float]:
         """A per-module statistic at this step, by module name; empty if not observed."""
         table = self._window.table(stat)
-        row = int(np.searchsorted(table.steps, self.number))
-        if row == len(table) or table.steps[row] != self.number:
+        row = table.steps.searchsorted(self.number)
+        if row == len(table.steps) or table.steps[row] != self.number:
             return {}
-        cells = zip(
-            table.modules, table.values[row].tolist(), table.observed[row].tolist(), strict=True
-        )
-        return {name: value for name, value, seen in cells if seen}
+        cells = zip(table.modules, table.values[row].tolist(), strict=True)
+        return dict(compress(cells, table.observed[row].tolist()))
 
 
 @dataclass(frozen=True, eq=False, init=False)

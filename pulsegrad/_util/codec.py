@@ -13,15 +13,18 @@ from typing import Any
 from pulsegrad.records import Finding, Run
 
 SCHEMA_VERSION = 1
+_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
 
 
 def jsonable(value: Any) -> Any:
     """Dataclasses, paths, arrays and the like as what ``json`` accepts."""
+    if type(value) in _AS_THEY_ARE:
+        return value
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)
-    if value is None or isinstance(value, str | int):
+    if isinstance(value, str | int):
         return value
     if isinstance(value, Mapping):
         return {str(key): jsonable(item) for key, item in value.items()}

@@ -237,7 +237,9 @@ class GradExplosion(ConfiguredDetector):
             self._ordinary_step = step
 
     def _explodes(self, step: int, level: float, table: Table) -> bool:
-        if not self._history.steps:
+        history = self._history
+        is_at_a_high = level > min(history.peak, history.early_peak + math.log(_CLIMB_FROM_EARLY))
+        if not (history.steps and is_at_a_high):  # Each kind of leap passes one of those two.
             return False
         if not (self._leaps(step, level) or self._one_module_leaps(step, level, table)):
             return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -50,7 +51,8 @@ class Checklist:
         self._observed: set[str] = set()
         self._reported: dict[str, tuple[Outcome, str]] = {}
         self._steps = 0
-        self._longest_wait = max((slot.detector.fewest_steps for slot in slots), default=0)
+        self._waits = sorted({1, _FIRST_HOOKED_STEP, *(s.detector.fewest_steps for s in slots)})
+        """The counts of steps at which an answer may change."""
         self._made_from: object = None
         self._checks: tuple[Check, ...] = ()
 
@@ -83,7 +85,7 @@ class Checklist:
         """By kind. Findings are left aside: ``records.checklist`` adds them."""
         made_from = (
             len(self._observed),
-            min(self._steps, self._longest_wait + _FIRST_HOOKED_STEP),
+            bisect_right(self._waits, self._steps),
             self._reported,
             [slot.on for slot in self._slots],
         )

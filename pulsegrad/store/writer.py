@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sqlite3
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
-from functools import partial
-from itertools import chain, repeat
+from functools import cache, partial
+from itertools import chain, compress, product, repeat, starmap
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from pulsegrad._util.codec import dumps
 from pulsegrad._util.text import encodable
@@ -28,6 +27,20 @@ def _cells(values: Floats) -> list[Any]:
     if (total := sum(cells)) == total:
         return cells
     return [cell if cell == cell else schema.NAN for cell in cells]
+
+
+def _numbers(values: Sequence[float]) -> str:
+    """As ``dumps`` gives them, with no look at each one where that can be spared."""
+    try:
+        return json.dumps(values, allow_nan=False)
+    except (TypeError, ValueError):
+        return dumps(values)
+
+
+@cache
+def _statement(table: str, columns: int, rows: int) -> str:
+    marks = ",".join([f"({','.join('?' * columns)})"] * rows)
+    return f"INSERT OR REPLACE INTO {table} VALUES {marks}"
 
 
 class RunWriter:
@@ -132,9 +145,8 @@ class RunWriter:
         waiting, done = list(rows), 0
         for size in (192, 48, 16, 8, 4, 2, 1):  # Few sizes, so that the statements stay prepared.
             while len(waiting) - done >= size:
-                marks = ",".join([f"({','.join('?' * len(waiting[0]))})"] * size)
                 values = list(chain.from_iterable(waiting[done : (done := done + size)]))
-                self._db.execute(f"INSERT OR REPLACE INTO {table} VALUES {marks}", values)
+                self._db.execute(_statement(table, len(waiting[0]), size), values)
 
     def _write_window(self, window: Window) -> None:
         many = self._db.executemany
@@ -149,8 +161,9 @@ class RunWriter:
                 for stat, series in window.run_stats.items()
             ),
         )
-        for stat, table in window.module_stats.items():
-            self._write_table(stat, table)
+        self._insert(
+            "module_values", chain.from_iterable(starmap(self._rows, window.module_stats.items()))
+        )
         if window.events:
             many(
                 "INSERT INTO events VALUES (?, ?, ?, ?)",
@@ -160,23 +173,16 @@ class RunWriter:
             many(
                 "INSERT INTO histograms VALUES (?, ?, ?, ?, ?)",
                 [
-                    (h.step, h.stat, h.module, dumps(h.edges), dumps(h.counts))
+                    (h.step, h.stat, h.module, _numbers(h.edges), _numbers(h.counts))
                     for h in window.histograms
                 ],
             )
 
-    def _write_table(self, stat: str, table: Table) -> None:
-        ids = np.array([self._id("modules", name) for name in table.modules], dtype=np.int64)
-        rows, columns = np.nonzero(table.observed)
-        self._insert(
-            "module_values",
-            zip(
-                repeat(self._id("stats", stat)),
-                table.steps[rows].tolist(),
-                ids[columns].tolist(),
-                _cells(table.values[rows, columns]),
-            ),
-        )
+    def _rows(self, stat: str, table: Table) -> Iterable[tuple[Any, ...]]:
+        ids = [self._id("modules", name) for name in table.modules]
+        places = product((self._id("stats", stat),), table.steps.tolist(), ids)
+        cells = zip(places, _cells(table.values.ravel()), strict=True)
+        return [(*place, cell) for place, cell in compress(cells, table.observed.ravel().tolist())]
 
     def _write_finding(self, finding: Finding) -> None:
         row = {key: getattr(finding, key) for key in schema.FINDING_COLUMNS}

@@ -11,14 +11,26 @@ from pulsegrad.capture.windows.totals import Batch
 from pulsegrad.window import Event, Floats, Series, Table, Window
 
 
-def _table(step: int, columns: Sequence[Column]) -> Table:
+def _merged(columns: Sequence[Column]) -> Column:
+    """One step's columns of one statistic. Later values replace earlier ones."""
     if len(columns) == 1:
-        return Table([step], *columns[0])
+        return columns[0]
     cells: dict[str, float] = {}
     for modules, values, observed in columns:
         seen = [True] * len(modules) if observed is None else observed
         cells |= {m: v for m, v, ok in zip(modules, values.tolist(), seen, strict=True) if ok}
-    return Table([step], list(cells), list(cells.values()))
+    return list(cells), np.array(list(cells.values())), None
+
+
+def _table(rows: Mapping[int, Column]) -> Table:
+    """A statistic's table, from its column at each step."""
+    modules, values, observed = zip(*rows.values(), strict=True)
+    if modules.count(modules[0]) < len(modules):
+        return Table.join([Table([step], *column) for step, column in rows.items()])
+    if all(seen is None for seen in observed):
+        return Table(list(rows), modules[0], values)
+    everywhere = np.ones(len(modules[0]), dtype=np.bool_)
+    return Table(list(rows), modules[0], values, [everywhere if o is None else o for o in observed])
 
 
 def _bad(numbers: StepValues | None, stat: str) -> list[str]:
@@ -73,13 +85,13 @@ def assemble(batch: Batch, order: Mapping[str, int]) -> Window:
     rows, numbers = batch.known & applied, np.array(steps)
     run_stats["grad_norm"] = Series(numbers[rows], np.sqrt(totals[rows]))
     pulse = Table(numbers[rows], names, np.sqrt(batch.squares[rows, :-1]), batch.seen[rows, :-1])
-    tables: dict[str, list[Table]] = {"grad_norm": [pulse]}
+    tables: dict[str, dict[int, Column]] = {}
     events, histograms = [], []
     for _, own in sorted(batch.numbers.items()):
         events += own.events
         histograms += own.histograms
         for stat, columns in own.columns.items():
-            tables.setdefault(stat, []).append(_table(own.step, columns))
+            tables.setdefault(stat, {})[own.step] = _merged(columns)
     probe = totals + [v.get("loss", 0.0) + v.get("weight_norm", 0.0) for v in batch.scalars]
     for row in np.flatnonzero(~np.isfinite(probe) | ~applied).tolist():
         events += _blame(batch, row, names, totals[row], order)
@@ -88,7 +100,7 @@ def assemble(batch: Batch, order: Mapping[str, int]) -> Window:
         times=batch.times,
         sampled=batch.sampled,
         run_stats=run_stats,
-        module_stats={stat: Table.join(parts) for stat, parts in tables.items()},
+        module_stats={"grad_norm": pulse} | {stat: _table(rows) for stat, rows in tables.items()},
         events=sorted(events, key=lambda event: event.step),
         histograms=histograms,
         model=batch.model_index.info,
