@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import reduce
 from importlib import import_module
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
@@ -41,6 +42,10 @@ foreach_norm: Callable[..., Sequence[Tensor]] = _find(
 graph_task: Callable[[], int] = _find(
     "torch", "_C._current_graph_task_id", "checkpointed passes may count twice", lambda: -1
 )
+is_tracing: Callable[[], bool] = _find(
+    "torch", "_C._is_tracing", "each step costs a little more", vars(torch.jit)["is_tracing"]
+)
+"""Whether ``torch.jit.trace`` is at work."""
 sequence_number: Callable[[], int] = _find(
     "torch.autograd", "_get_sequence_nr", "operations are not placed in modules", lambda: 0
 )
@@ -59,6 +64,7 @@ _dispatch_depth: Callable[[], int] = _find(
 _without_modes: Any = _find(
     "torch.utils._python_dispatch", "_disable_current_modes", "activations are not observed", None
 )
+_NOTHING = nullcontext()
 CAN_HIDE = _without_modes is not None
 HOOK_CHECK = "_has_any_global_hook"
 """A compiled wrapper calls it first of all, and warns if there is such a hook."""
@@ -84,6 +90,7 @@ skip_code: Callable[[CodeType], None] = _find(
     lambda _: None,
 )
 """Keeps a function from being compiled by itself. Its caller's graph may still take it in."""
+_TRACED = ("FakeTensor", "FunctionalTensor")
 CompiledModule: Any = _find(
     "torch._dynamo.eval_frame", "OptimizedModule", "a compiled model's batches are not seen", None
 )
@@ -120,6 +127,10 @@ def before_compiling(undo: ExitStack, callback: Callable[[], None]) -> bool:
     return True
 
 
+compiled_call: Callable[[torch.nn.Module], object] = attrgetter("_compiled_call_impl")
+"""Something if ``module.compile()`` has been called."""
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether a call of the module runs compiled code."""
     wrapper = CompiledModule is not None and isinstance(module, CompiledModule)
@@ -140,12 +151,12 @@ def running_eagerly() -> AbstractContextManager[Any]:
 
 def hidden_from_modes() -> AbstractContextManager[Any]:
     """Selective checkpointing replays operators by index, so it must not see ours."""
-    return _without_modes() if _dispatch_depth() else nullcontext()
+    return _without_modes() if _dispatch_depth() else _NOTHING
 
 
 def is_real(tensor: Tensor) -> bool:
     """False on the meta device, and for what compilers and function transforms trace with."""
-    traced = type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+    traced = type(tensor) is not Tensor and type(tensor).__name__ in _TRACED
     return not (traced or tensor.is_meta or is_transformed(tensor))
 
 

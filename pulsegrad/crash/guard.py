@@ -209,7 +209,7 @@ class Guard:
                 self._stall.mark()
                 if self._sigterm:
                     self._sigterm.follow()
-        if self._traces:
+        if self._traces and self._settings.profile:
             self._traces.step()
 
     def want_trace(self, reason: str) -> None:

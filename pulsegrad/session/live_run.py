@@ -169,9 +169,10 @@ class LiveRun:
             self._begin()
         if not (self.recorder and self.recorder.records):
             return None
-        bindings = self.feed.bind(trainer)
-        is_unnamed = not (self.settings.name or self.feed.run.label)
-        self.inbox.follow(self.recorder.model.numbering.driver, bindings, is_unnamed)
+        bindings, driver = self.feed.bind(trainer), self.recorder.model.numbering.driver
+        if driver or bindings != self.inbox.bindings:
+            is_unnamed = not (self.settings.name or self.feed.run.label)
+            self.inbox.follow(driver, bindings, is_unnamed)
         return bindings
 
     def observed(self, settings: Mapping[str, object]) -> None:
@@ -224,7 +225,8 @@ class LiveRun:
         self.last_time = time.monotonic()
         self.runtime.stepped(self, self.recorder.model.numbering.last, self.recorder.count == 1)
         try:
-            self._fetcher.after_step(self.recorder)
+            if self.recorder.device_type != "cpu":
+                self._fetcher.after_step(self.recorder)
         except Exception as error:
             self.fail("reading from the device", error)
         if CheckStop.active:

@@ -62,6 +62,17 @@ def with_closure(model, optimizer):
     optimizer.zero_grad()
 
 
+def update_raises(model, optimizer):
+    with optimizer.register_step_pre_hook(lambda *call: 1 / 0), pytest.raises(ZeroDivisionError):
+        routine(model, optimizer)
+    optimizer.zero_grad()
+
+
+def drop_a_nan_output(model, optimizer):
+    model(batch(16)[0] * torch.nan)
+    routine(model, optimizer)
+
+
 def change(action):
     return lambda model, optimizer: (action(model, optimizer), routine(model, optimizer))
 
@@ -75,6 +86,8 @@ ODD_STEPS = {
     "rate leaps after clipping": leap_after_clipping,
     "unused call": call_twice,
     "closure": with_closure,
+    "update raises": update_raises,
+    "dropped nan": drop_a_nan_output,
     "no backward": lambda model, optimizer: optimizer.step(),
     "short batch": lambda model, optimizer: routine(model, optimizer, size=3),
     "spike": lambda model, optimizer: routine(model, optimizer, factor=1e3),

@@ -67,8 +67,11 @@ def has_no_loss(tensors: Sequence[Any]) -> bool:
 
 
 def _find_leaves(found: Iterable[Tensor], models: Sequence[Set[int]]) -> list[Tensor]:
-    hits, left, nearest = [], models, None
+    hits: list[Tensor] = []
+    left, nearest = models, None
     for leaf in found:
+        if len(left) == 1 and id(leaf) in left[0]:
+            return [*hits, leaf]
         if len(rest := [ids for ids in left if id(leaf) not in ids]) < len(left):
             hits.append(leaf)
             left = rest
@@ -206,7 +209,9 @@ class BackwardPasses:
         """Count one more pass, and forget those that steps have used."""
         self.count += 1
         waiting = self._waiting
-        if waiting and waiting[-1].owner is not None:
+        if len(waiting) == 1 and waiting[0].owner is not None:
+            waiting.clear()
+        elif waiting and waiting[-1].owner is not None:
             unowned = [item for item in waiting if item.owner is None]
             waiting.clear()
             waiting.extend(unowned[-_MOST_THOROUGH:])
@@ -286,7 +291,9 @@ class BackwardPasses:
     def _counts(self, item: BackwardPass, ids: Set[int]) -> bool:
         """Whether its gradients are still in these parameters."""
         hits = item.reach & ids
-        return bool(hits) and all(self._cleared.get(key, 0) <= item.number for key in hits)
+        if not (hits and self._cleared):
+            return bool(hits)
+        return all(self._cleared.get(key, 0) <= item.number for key in hits)
 
     def pending(self, ids: Set[int], after: int) -> list[BackwardPass]:
         """The unclaimed passes since number ``after`` whose gradients these parameters hold."""

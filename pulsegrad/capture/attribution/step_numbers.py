@@ -26,7 +26,7 @@ def _is_count(step: object) -> bool:
 def state_step(optimizer: Optimizer) -> Tensor | float | None:
     """The optimizer's own count of updates, if it keeps one. Idle parameters lag, so look at several."""
     steps = [s["step"] for s in islice(states(optimizer), 64) if _is_count(s.get("step"))]
-    plain = [local(step) if isinstance(step, Tensor) else step for step in steps]
+    plain = [local(s) if isinstance(s, Tensor) and type(s) is not Tensor else s for s in steps]
     if plain and isinstance(plain[0], Tensor) and not on_host(plain[0]):
         return plain[0].clone()
     return max(map(float, plain), default=None)

@@ -81,19 +81,25 @@ class KeptPass:
 
     def without_graph(self) -> KeptPass:
         """A copy that may outlive the step: it holds no graph, and so no parameter."""
-        copy = KeptPass([_without_graph(kept) for kept in self.calls], self.nodes, self._loss)
+        copy = KeptPass(list(map(_without_graph, self.calls)), self.nodes, self._loss)
         copy.code, copy.entries = self.code, self.entries
         return copy
 
 
+def _detached(value: Any) -> Any:
+    if type(value) is Tensor:
+        return value.detach() if value.requires_grad else value
+    if value is None or isinstance(value, int | float | str):
+        return value
+    has_graph = any(tensor.requires_grad for _, tensor in named_tensors(value))
+    return map_tensors(Tensor.detach, value) if has_graph else value
+
+
 def _without_graph(kept: KeptCall) -> KeptCall:
-    call = kept.call
-    values = (*call.args, *call.kwargs.values())
-    if not any(t.requires_grad for value in values for _, t in named_tensors(value)):
-        return kept
-    args = tuple(map_tensors(Tensor.detach, value) for value in call.args)
-    kwargs = {name: map_tensors(Tensor.detach, value) for name, value in call.kwargs.items()}
-    return kept._replace(call=call._replace(args=args, kwargs=kwargs))
+    reference, args, kwargs, *rest = kept.call
+    kwargs = dict(zip(kwargs, map(_detached, kwargs.values()), strict=True))
+    call = ModelCall._make((reference, tuple(map(_detached, args)), kwargs, *rest))
+    return KeptCall(call, kept.nodes, kept.outputs, kept.version)
 
 
 def first_version(call: ModelCall) -> int:
@@ -266,6 +272,9 @@ class KeptPasses(Tap):
 
     def _make_room(self, newest: KeptPass) -> None:
         held = [kept for ref in self._waiting if (kept := ref()) and (kept.calls or kept.code)]
+        if not held:
+            self._waiting = [weakref.ref(newest)]
+            return
         for kept in held:
             kept.size = kept.size or _size(kept)
         while len(held) >= _MOST_PASSES or sum(kept.size for kept in held) > _MOST_BYTES:

@@ -12,7 +12,7 @@ from pulsegrad._private import pytorch
 from pulsegrad.capture.incidents.kept_passes import KeptPass
 from pulsegrad.capture.moments.update import GradientNorms, Scale
 from pulsegrad.capture.tensors.arrival import Arriving, can_arrive, is_free
-from pulsegrad.capture.tensors.norms import is_distributed
+from pulsegrad.capture.tensors.norms import Values, is_distributed
 
 LARGEST_COPY = 32 << 20
 """Trainable weights of up to so many bytes are copied before an update that cannot be judged yet."""
@@ -34,12 +34,16 @@ class NormReading:
     def __init__(
         self, readings: Sequence[GradientNorms], scale: Scale | None, may_wait: bool
     ) -> None:
-        parts = [(reading.scaled, part) for reading in readings for part in reading.parts]
+        self._scaled: list[bool] = []
+        values: list[Values] = []
         usable = can_arrive if may_wait else is_free
-        self._parts = [(scaled, part) for scaled, part in parts if usable(part.values)]
-        is_scaled = scale is not None and any(scaled for scaled, _ in self._parts)
-        divisor = scale.value if scale and is_scaled else 1.0
-        self._arriving = Arriving([divisor, *(part.values for _, part in self._parts)])
+        for reading in readings:
+            for _, norms in reading.parts:
+                if type(norms) is list or usable(norms):
+                    self._scaled.append(reading.scaled)
+                    values.append(norms)
+        divisor = scale.value if scale and any(self._scaled) else 1.0
+        self._arriving = Arriving([divisor, *values])
 
     @property
     def ready(self) -> bool:
@@ -55,7 +59,7 @@ class NormReading:
         (scale,), *parts = self._arriving.read()
         norms = [
             math.hypot(*values) / (scale if scaled and scale else 1.0)
-            for (scaled, _), values in zip(self._parts, parts, strict=True)
+            for scaled, values in zip(self._scaled, parts, strict=True)
         ]
         return math.hypot(*norms) if norms else None
 

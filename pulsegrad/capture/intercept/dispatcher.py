@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from operator import attrgetter
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
@@ -60,6 +61,7 @@ _NO_SAVED_TENSORS = Note(
     "with checkpointing on a torch before 2.8, attention logits and the origin of a NaN "
     "may not be observed",
 )
+_is_young = attrgetter("is_young")
 _BY_VALUE = "gradient norms are taken after clipping by value, which runs inside compiled code"
 
 
@@ -278,8 +280,9 @@ class Dispatcher:
             tensors = (tensors,)
         elif not isinstance(tensors, list | tuple):
             return None
-        if any(isinstance(t, Tensor) and not pytorch.is_real(t) for t in tensors):
-            return None
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and not pytorch.is_real(tensor):
+                return None
         if self._methods.has_news:
             self._methods.wrap_imported()
         only = graph.listed_inputs(args[4] if len(args) > 4 else kwargs.get("inputs"))
@@ -287,10 +290,10 @@ class Dispatcher:
         relay = weights is not None and has_no_loss(tensors)
         loss = None if relay else loss_value(tensors, weights)
         roots, recorders = graph.roots_of(tensors), self.router.recorders
-        awake = [
-            t for t in recorders if self._steps - t.last_turn < _DORMANT or len(recorders) == 1
-        ]
-        thorough = not awake or any(recorder.is_young for recorder in awake)
+        awake = recorders
+        if len(recorders) > 1:
+            awake = tuple(r for r in recorders if self._steps - r.last_turn < _DORMANT)
+        thorough = not awake or any(map(_is_young, awake))
         thorough = thorough or self._unheard.by_hand.wants_whole_graph
         loss_graph = LossGraph(tensors, roots, loss)
         models, notes = [r.model.reach for r in awake], self._taps.notes_on(loss_graph)
@@ -311,8 +314,10 @@ class Dispatcher:
 
     def _is_unknown(self, item: BackwardPass) -> bool:
         """Whether a pass reaches no model that has taken a step."""
-        trained = (recorder.model for recorder in self.router.recorders if recorder.count)
-        return all(item.reach.isdisjoint(model.reach) for model in trained)
+        for recorder in self.router.recorders:
+            if recorder.count and not item.reach.isdisjoint(recorder.model.reach):
+                return False
+        return True
 
     def _is_first(self, recorder: StepRecorder, item: BackwardPass) -> bool:
         if item.reach.isdisjoint(recorder.model.reach):  # FSDP hides the parameters from the graph.
@@ -454,8 +459,10 @@ class Dispatcher:
         return step.recorders
 
     def _close_views(self, step: OptimizerCall) -> None:
-        if all(not recorder.latest or recorder.latest.settled for recorder in step.recorders):
-            self._frameworks.close_views()
+        for recorder in step.recorders:
+            if recorder.latest and not recorder.latest.settled:
+                return
+        self._frameworks.close_views()
 
     # Optimizer steps
 
@@ -507,8 +514,9 @@ class Dispatcher:
                 recorder.close()
         if self._early_calls and not self.router.recorders:
             self.router.adopt_stray(optimizer, self._early_calls[-1].reference())
-        is_empty = not parameters_of(optimizer) and self.router.expects(optimizer)
-        if not (is_empty or any(map(pytorch.is_real, parameters_of(optimizer)))):  # A dry run.
+        parameters = parameters_of(optimizer)
+        is_empty = not parameters and self.router.expects(optimizer)
+        if not (is_empty or any(map(pytorch.is_real, parameters))):  # A dry run.
             self._thread.step = None
             return None
         self._steps += 1
@@ -570,11 +578,9 @@ class Dispatcher:
                 else self.router.first_reach(recorder, member)
             )
             claimed = passes.claim(recorder, ids, recorder.last_pass, others)
-            if recorder.count and any(
-                other.last_pass > recorder.last_pass and other.thread == recorder.thread
-                for other in recorders
-            ):
-                recorder.model.note_rival()
+            for other in recorders if recorder.count else ():
+                if other.last_pass > recorder.last_pass and other.thread == recorder.thread:
+                    recorder.model.note_rival()
             recorder.take_turn(passes.count, self._steps)
             recorder.read(optimizer, claimed, clips, scale, in_closure)
         if view:

@@ -16,7 +16,6 @@ from pulsegrad._private.pytorch import HOOK_CHECK, forget_forward_hook, outside_
 from pulsegrad._util.patching import swap
 from pulsegrad.capture.step.recorder import StepRecorder
 
-_is_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]
 _KWARGS = {"with_kwargs": True} if torch.__version__ >= "2.6" else {}
 _MOST_CALLS = 200_000
 """A run waits for its next step through this many calls of modules. It may have ended."""
@@ -101,4 +100,4 @@ class ForwardHooks:
                 recorder.module_ran(name, module, args, kwargs, output)
 
     def _sees(self, recorder: StepRecorder) -> bool:
-        return self._listening() and recorder.in_training_mode() and not _is_tracing()
+        return self._listening() and recorder.in_training_mode() and not pytorch.is_tracing()

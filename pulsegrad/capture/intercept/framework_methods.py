@@ -97,7 +97,7 @@ class FrameworkMethods:
     @property
     def has_news(self) -> bool:
         """Whether a module that is waited for has been imported."""
-        return any(map(sys.modules.__contains__, self._waiting))
+        return not sys.modules.keys().isdisjoint(self._waiting)
 
     def wrap_imported(self) -> None:
         """Wrap the targets in those modules."""

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pulsegrad._private.pytorch import is_real, version
+from pulsegrad._private.pytorch import version
 from pulsegrad.capture.attribution.backward_passes import BackwardPass
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors.deferred import StepValues
-from pulsegrad.capture.tensors.nested import first_tensor
+from pulsegrad.capture.tensors.nested import first_tensor, is_plain
 from pulsegrad.capture.tensors.norms import local, on_host, scalar
 from pulsegrad.window import Floats
 
@@ -65,10 +65,6 @@ def _check_later(recorder: StepRecorder, where: str, value: Tensor | float) -> N
         if isinstance(value, Tensor):
             value = torch.linalg.vector_norm(value)  # Only a NaN makes this a NaN.
         deferred.defer(partial(_note_if_bad, where), value)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and is_real(tensor)
 
 
 class LoopSkips(threading.local):
@@ -157,6 +153,6 @@ class LoopSkips(threading.local):
                 if key in recorder.model.index.all_modules:
                     _check_later(recorder, "forward", earlier[1])
         tensor = output if type(output) is Tensor else first_tensor(output)
-        if type(tensor) is Tensor and tensor.requires_grad and _is_dense(tensor):
+        if tensor is not None and tensor.requires_grad and is_plain(tensor):
             kept = tensor.detach()
             self.output = key, torch.linalg.vector_norm(kept) if kept.numel() > _LARGE else kept

@@ -29,7 +29,6 @@ from pulsegrad.capture.pause import pause
 _MOST_SCOUTED = 2_000
 """A process that calls models this often without a step is not training yet."""
 _MOST_CLASSES = 64
-_is_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]
 _CPU = torch.device("cpu")
 
 
@@ -171,7 +170,7 @@ class ModelCalls:
             return None
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> ModelCall | None:
-        if pytorch.graph_task() != -1 or _is_tracing() or torch.compiler.is_compiling():
+        if pytorch.graph_task() != -1 or pytorch.is_tracing() or torch.compiler.is_compiling():
             return None
         if "forward" in module.__dict__ and frameworks.redirects_call(module):
             return None
@@ -186,7 +185,7 @@ class ModelCalls:
         kind = kind_of(device)
         casting = kind != "meta" and torch.is_autocast_enabled(kind)
         autocast = torch.get_autocast_dtype(kind) if casting else None
-        compiled = model is not module or pytorch.is_compiled(module)
+        compiled = model is not module or pytorch.compiled_call(module) is not None
         return ModelCall(known[1], args, kwargs, RandomState.now(device), autocast, compiled)
 
     def _meet(self, module: nn.Module) -> Any:

@@ -56,14 +56,15 @@ _enter_uncompiled, _leave_uncompiled = pytorch.uncompiled(_enter), pytorch.uncom
 def _before(optimizer: Any, args: Any, kwargs: Any) -> Any:
     if is_dynamo_compiling() or pytorch.frame_compiler():
         return _enter_uncompiled(optimizer, args, kwargs)
-    return _enter(optimizer, args, kwargs)
+    listener = OptimizerHooks.listener
+    return listener.enter_step(optimizer, args, kwargs) if listener else None
 
 
 def _after(optimizer: Any, args: Any, kwargs: Any) -> None:
     if is_dynamo_compiling() or pytorch.frame_compiler():
         _leave_uncompiled()
-    else:
-        _leave()
+    elif listener := OptimizerHooks.listener:
+        listener.leave_step()
 
 
 pytorch.skip_code(_before.__code__)

@@ -90,6 +90,7 @@ class Shortcut:
 
     def _leave(self, path: FastPath) -> None:
         self.path = self.open = None
+        path.teach_histories()
         self._ceiling, self._served_batch = path.ceiling, path.served_batch
 
     def hand_over(self, passes: BackwardPasses, clips: Clips) -> None:

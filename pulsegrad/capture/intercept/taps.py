@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,15 +52,16 @@ class _Wires:
         self, owner: Any, name: str, before: Before | None = None, after: After | None = None
     ) -> None:
         original, guarded = getattr(owner, name), self.guarded
+        uncompiled = partial(pytorch.outside_compiler, guarded)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return original(*args, **kwargs)
-            call = pytorch.outside_compiler if pytorch.frame_compiler() else operator.call
-            token = call(guarded, before, args, kwargs) if before else None
+            call = uncompiled if pytorch.frame_compiler() else guarded
+            token = call(before, args, kwargs) if before else None
             result = original(*args, **kwargs)
             if after:
-                call(guarded, after, args, kwargs, result, token)
+                call(after, args, kwargs, result, token)
             return result
 
         swap(self._undo, owner, name, not_compiled(original, wrapper))

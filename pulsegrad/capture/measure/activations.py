@@ -41,7 +41,7 @@ class _Outputs:
         self.elements.append(elements)
         extremes = torch.aminmax(tensor)
         self.extremes += map(Tensor.item, extremes) if on_host(tensor) else extremes
-        self.places.append((name, rows, len(elements), torch.finfo(tensor.dtype).max))
+        self.places.append((name, rows, elements.numel(), torch.finfo(tensor.dtype).max))
 
 
 class Activations(Measurement):

@@ -53,6 +53,7 @@ class _Facts(NamedTuple):
     loss_level: Level
     norms: NormReading
     has_scaler: bool
+    batch_share: float
 
 
 class _Held:
@@ -140,10 +141,13 @@ class BadSteps(Measurement):
         # The first loss is read before its scaler is known.
         is_comparable = update.first and not (update.scale and step.count == 1)
         usual = self.judge.losses.mean
-        level = self.judge.loss_level(loss if is_comparable else None)
+        share = update.batch_share
+        # A short batch is noisy, so the detectors count only its share of a leap.
+        judged = loss if share == 1 or loss is None else usual + share * (loss - usual)
+        level = self.judge.loss_level(judged if is_comparable else None)
         has_scaler = update.scale is not None
         facts = _Facts(
-            step.number, key, passes, self._earlier, loss, usual, level, norms, has_scaler
+            step.number, key, passes, self._earlier, loss, usual, level, norms, has_scaler, share
         )
         if self._protection:
             self._protect(self._protection, facts, update, is_comparable)
@@ -212,7 +216,8 @@ class BadSteps(Measurement):
     def _bad_step(self, facts: _Facts) -> BadStep | None:
         """None for a step that is sound, or not worth a look."""
         norm, usual = facts.norms.total(), self.judge.norms(facts.optimizer).usual
-        level, skipped = self.judge.norm_level(facts.optimizer, norm), self._action.skip
+        level = self.judge.norm_level(facts.optimizer, norm and norm * facts.batch_share)
+        skipped = self._action.skip
         # A loss scaler looks for overflows on purpose, and skips those updates.
         spoils = not _is_finite(norm) and not facts.has_scaler
         was_spoiled, self._spoiled = self._spoiled, spoils and not skipped

@@ -24,6 +24,8 @@ class BlindSpots(Measurement):
     """Adds coverage notes for ``DataParallel`` on several devices, and for a quantised Adam."""
 
     name = "blind spots"
+    _judged: object = None
+    """The optimizer that was looked at last, and how many states it had."""
 
     def model_changed(self) -> None:
         for root in self.model.roots:
@@ -33,8 +35,10 @@ class BlindSpots(Measurement):
 
     def after_update(self, step: Step, update: Update, applied: bool) -> None:
         kind = update.tracked.type
-        if "Adam" not in kind or "Adamax" in kind:
+        seen = update.tracked, len(update.optimizer.state)
+        if "Adam" not in kind or "Adamax" in kind or seen == self._judged:
             return
+        self._judged = seen
         if not all(_is_readable(s.get("exp_avg_sq")) for s in states(update.optimizer) if s):
             text = f"Adam's second moment is not observed where {kind} quantises or renames it"
             self.run.note(Note("coverage", "second moment", text))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from pulsegrad._private import pytorch
+from pulsegrad.capture.attribution.backward_passes import BackwardPass
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
 from pulsegrad.capture.moments.step import Step
@@ -104,6 +106,11 @@ class Objective(Measurement):
             if node is not None and (level := chance(node)) is not None:
                 step.scalar("loss_at_chance", level)
 
+    def batch_share(self, passes: Sequence[BackwardPass]) -> float:
+        """The size of a short batch over the usual size. 1 for any other."""
+        size = min([item.notes[LossTerms] for item in passes if LossTerms in item.notes], default=0)
+        return size / self._usual if 0 < size < _SHORT * self._usual else 1.0
+
     def gradients(self, step: Step, update: Update) -> None:
         sizes = [item.notes[LossTerms] for item in update.passes if LossTerms in item.notes]
         if not (sizes and update.first):
@@ -113,6 +120,6 @@ class Objective(Measurement):
             self._kind = kind
             step.event("objective", (), {"supervised": kind[0], "rivals": kind[1]})
         if (size := min(sizes)) > 0:
-            if size < _SHORT * self._usual:
-                step.event("short_batch", (), {"share": size / self._usual})
+            if update.batch_share < 1:
+                step.event("short_batch", (), {"share": update.batch_share})
             self._usual = max(size, 0.9 * self._usual)

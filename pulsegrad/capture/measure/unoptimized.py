@@ -65,10 +65,10 @@ class Unoptimized(Measurement):
         if not (update.first and update.parameters):
             return
         model_index, self._looks = self.model.index, self._looks + 1
-        optimized = {key for tracked in self.model.optimizers.values() for key in tracked.ids}
+        optimized = set[int]().union(*(tracked.ids for tracked in self.model.optimizers.values()))
         found = {
             id(p): ("not_optimized", name, p)
-            for name, module in model_index.modules()
+            for name, module in (() if model_index.ids <= optimized else model_index.modules())
             for p in own_parameters(module)
             if p.requires_grad and id(p) not in optimized and model_index.owners.get(id(p)) == name
         }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from pulsegrad.capture.attribution.model_index import ModelIndex
@@ -28,7 +29,7 @@ _FOUR_BITS = 2.0**-20
 
 
 def _readable(tensor: Any) -> bool:
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) or is_distributed(tensor)
+    plain = type(tensor) in (Tensor, Parameter) or is_distributed(tensor)
     return plain and tensor.layout is torch.strided and tensor.element_size() > 1
 
 
@@ -52,14 +53,14 @@ class _Segments:
     """Sums over the sampled elements of each module's parameters."""
 
     def __init__(self, entries: Sequence[_Entry]) -> None:
-        places, owners, sizes, lengths, *_ = zip(*entries, strict=True)
+        _, owners, sizes, lengths, *_ = zip(*entries, strict=True)
         first = {entry.owner: entry.place for entry in sorted(entries, reverse=True)}
         self.modules = sorted(first, key=first.__getitem__)
         column = {name: index for index, name in enumerate(self.modules)}
         self._module = np.array([column[name] for name in owners], dtype=np.intp)
         self._starts = np.cumsum([0, *lengths[:-1]])
         self._stands_for = np.array(sizes) / np.array(lengths)
-        self.main = np.repeat(np.isin(places, list(first.values())), lengths)
+        self.main = np.repeat([first[e.owner] == e.place for e in entries], lengths)
         """The elements of each module's first parameter, which is its weight."""
         self.size = np.bincount(self._module, sizes).astype(np.float64)
 
@@ -109,6 +110,8 @@ def _held(tensor: Tensor) -> Tensor:
 
 def _if_like(tensor: Any, weight: Tensor) -> Tensor:
     """The tensor if its elements pair up with the weight's, or else the weight."""
+    if type(tensor) is Tensor and type(weight) is Parameter and tensor.dtype is weight.dtype:
+        return tensor if tensor.layout is torch.strided and tensor.shape == weight.shape else weight
     if not (isinstance(tensor, Tensor) and _readable(tensor) and tensor.shape == weight.shape):
         return weight
     return tensor if _held(tensor).numel() == _held(weight).numel() else weight

@@ -161,6 +161,8 @@ class Loaders(Tap):
         self.wanted = 18
         """How many batches each stream keeps, memory allowing. A step may take many at once."""
         self._streams: OrderedDict[int, Stream] = OrderedDict()
+        self._last: Stream | None = None
+        """The last of those."""
         self.epochs = 0
         """How many have begun, over all loaders."""
         self._epochs_of: Counter[int] = Counter()
@@ -174,9 +176,11 @@ class Loaders(Tap):
         return reversed(list(self._streams.values()))
 
     def _stream(self, iterator: Any) -> Stream:
+        if (stream := self._last) and stream.iterator() is iterator:
+            return stream
         stream = self._streams.get(id(iterator))
         if stream is None or stream.iterator() is not iterator:
-            stream = self._streams[id(iterator)] = Stream(iterator)
+            stream = self._last = self._streams[id(iterator)] = Stream(iterator)
             self._streams.move_to_end(id(iterator))
             if len(self._streams) > _MOST_STREAMS:
                 ended = (key for key, other in self._streams.items() if other.iterator() is None)
@@ -205,6 +209,8 @@ class Loaders(Tap):
     def _returned(
         self, args: tuple[Any, ...], kwargs: Any, data: Any, stream: Stream | None
     ) -> None:
-        if stream and id(args[0]) in self._streams:
-            stream.returned(args[0], data, self.wanted)
+        if stream and stream is not self._last and id(args[0]) in self._streams:
             self._streams.move_to_end(id(args[0]))
+            self._last = stream
+        if stream:
+            stream.returned(args[0], data, self.wanted)

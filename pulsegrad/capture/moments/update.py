@@ -147,3 +147,5 @@ class Update(NamedTuple):
     """Whether it is the first optimizer of its step."""
     fresh: bool
     """Whether the optimizer has yet to apply any update with its present state."""
+    batch_share: float
+    """The size of a short batch, such as an epoch's last, over the usual size. 1 for any other."""

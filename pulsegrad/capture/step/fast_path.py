@@ -11,6 +11,7 @@ import math
 import weakref
 from collections.abc import Callable
 from itertools import islice
+from operator import attrgetter
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -18,7 +19,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pulsegrad._private.pytorch import foreach_norm, graph_task, is_compiled, sequence_number
+from pulsegrad._private.pytorch import (
+    compiled_call,
+    foreach_norm,
+    graph_task,
+    is_tracing,
+    sequence_number,
+)
 from pulsegrad.capture.attribution.backward_passes import BackwardPasses
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
 from pulsegrad.capture.incidents.kept_passes import KeptPasses
@@ -30,8 +37,11 @@ from pulsegrad.capture.tensors import graph
 from pulsegrad.capture.tensors.norms import FEW, TINY, NormGroup, NormPlans
 
 _item = Tensor.item
+_grad = attrgetter("grad")
+_LESSON = 8
+"""The histories learn from so many steps at once. Python is much quicker in a loop than on a single
+call between two of torch's, when its code has dropped out of the processor's caches."""
 _CPU = torch.device("cpu")
-_is_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]
 
 
 class Clipping(NamedTuple):
@@ -75,7 +85,11 @@ class FastPath:
         """Where no batch is seen, a loss above this may be a short one's, and is looked at in full."""
         self._modes = recorder.model.modes()
         self._kept, self._judge = recorder.bad_steps.kept, recorder.bad_steps.judge
-        self._norms = self._judge.norms(id(optimizer))
+        self._key = id(optimizer)
+        self._low, self._high = recorder.trigger.usual_range(self._key)
+        self._new_losses: list[float] = []
+        self._new_norms: list[float] = []
+        """Of the steps that the histories have yet to learn from."""
         self._tell_output = tell_output
         self._batch = batch
         """The shape of the model's first argument. A batch of another size is looked at in full."""
@@ -95,13 +109,14 @@ class FastPath:
     @staticmethod
     def fits(recorder: StepRecorder, optimizer: Optimizer, last: StepRecord) -> bool:
         """Whether the next steps are likely to be as plain as this one."""
+        if not recorder.is_plain:
+            return False
         if len(last.readings) != 1 or len(last.losses) != 1 or len(optimizer.param_groups) != 1:
             return False
         (parts, _, clip), parameters = last.readings[0], optimizer.param_groups[0]["params"]
         return (
             type(last.losses[0]) is type(last.values.get("lr")) is float
             and len(parameters) <= FEW
-            and recorder.is_plain
             and not isinstance(optimizer, OptimizerView)
             and (clip is None or _is_plain_clipping(clip, parameters))
             and "loss_scale" not in last.values
@@ -137,8 +152,8 @@ class FastPath:
             or graph_task() != -1
             or self._kept.lines.wanted
             or self.recorder.coming.calls
-            or _is_tracing()
-            or is_compiled(module)
+            or is_tracing()
+            or compiled_call(module)
         ):
             return None
         return torch.default_generator.get_state(), sequence_number()
@@ -203,14 +218,14 @@ class FastPath:
             return False
         # A loop may skip a step for an unusual norm, which only the full path notices.
         norms = self._read(parameters)
-        if norms is None or not self.recorder.trigger.admits(id(self.optimizer()), norms):
+        if norms is None or not self._low <= math.hypot(*norms) <= self._high:
             return False
         self._clipping = Clipping(parameters, norms, float(limit), _item(total))
         return True
 
     def _read(self, parameters: list[Tensor]) -> list[float] | None:
         """Their gradients' norms, unless some are missing or too small to trust."""
-        grads = [parameter.grad for parameter in parameters]
+        grads = list(map(_grad, parameters))
         if self._plan is None:
             try:
                 norms = list(map(_item, foreach_norm(grads)))
@@ -243,18 +258,32 @@ class FastPath:
             return False
         if (norms := clipping.norms if clipping else self._read(parameters)) is None:
             return False
-        total = math.hypot(*norms)
-        if not recorder.trigger.usual(id(optimizer), total, rate):
+        if not self._low <= (total := math.hypot(*norms)) <= self._high:
             return False
-        self._judge.losses.learn(self._loss)
-        self._norms.learn(total)
+        self._new_losses.append(self._loss)
+        self._new_norms.append(total)
         if self._nodes is None:
             recorder.bad_steps.routine_step()
         clipped = (clipping.limit, clipping.total) if clipping else (None, None)
         recorder.before_routine_update((self._loss, rate, *clipped, *norms), self._arrangement)
         self._call = self._loss = self._clipping = None
         self._rate, self.served_batch = rate, self._batch
+        if len(self._new_norms) >= _LESSON:
+            self.teach_histories()
         return True
+
+    def teach_histories(self) -> None:
+        """Have those that judge steps learn from the latest ones."""
+        losses, self._new_losses = self._new_losses, []
+        totals, self._new_norms = self._new_norms, []
+        norms, trigger = self._judge.norms(self._key), self.recorder.trigger
+        for loss, total in zip(
+            losses, totals, strict=False
+        ):  # Ctrl-C may have struck between them.
+            self._judge.losses.learn(loss)
+            norms.learn(total)
+        trigger.learn(self._key, totals, self._rate)
+        self._low, self._high = trigger.usual_range(self._key)
 
     def hand_over(self, passes: BackwardPasses) -> Clip | None:
         """Give the full path the call and the pass that this has noted. Returns the clipping."""

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from pulsegrad.capture.moments.update import Clip, GradientNorms, Scale, key_of
 from pulsegrad.capture.tensors.norms import NormPlan, NormPlans
+
+_grad = attrgetter("grad")
 
 
 def read_gradients(
@@ -32,5 +35,5 @@ def read_gradients(
             return readings
         parameters = [parameter for parameter in parameters if id(parameter) not in clip.ids]
         plan = plans.get(parameters)
-    parts = plan.read([parameter.grad for parameter in parameters])
+    parts = plan.read(list(map(_grad, parameters)))
     return [*readings, GradientNorms(parts, bool(scale and scale.applies))]

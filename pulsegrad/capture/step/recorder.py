@@ -18,6 +18,7 @@ from pulsegrad.capture.attribution.optimizer_view import OptimizerView
 from pulsegrad.capture.attribution.optimizers import TrackedOptimizer, read_rates
 from pulsegrad.capture.attribution.trained_model import TrainedModel
 from pulsegrad.capture.measure.bad_steps import BadSteps
+from pulsegrad.capture.measure.objective import Objective
 from pulsegrad.capture.moments.calls import ModelCall, ModuleCall
 from pulsegrad.capture.moments.forward_trace import ForwardTrace
 from pulsegrad.capture.moments.loss_graph import LossGraph
@@ -111,6 +112,7 @@ class StepRecorder:
             MeasuredRun(*shared, self.request_sample, add_config=run.observed)
         )
         self.bad_steps = self.measurements.get(BadSteps)
+        self._objective = self.measurements.get(Objective)
         self._compiled = CompiledActivations(self.model, self.measurements, run.note)
         self._step_seconds = 0.0
         self._model_changed()
@@ -333,11 +335,12 @@ class StepRecorder:
         record.add_optimizer(key, tracked.counted or frozenset(), model.index, losses, scale)
         read_rates(optimizer, record.values, len(model.optimizers) == 1 or _inside_backward())
         norms: list[GradientNorms] = []
+        share = self._objective.batch_share(passes)
         if tracked.counted and self.reads:
             norms = read_gradients(
                 optimizer, id(tracked), parameters, plan, self._plans, clips, scale
             )
-            alarmed = self._sounds_alarm(key, norms, record.values.get("lr"))
+            alarmed = self._sounds_alarm(key, norms, share, record.values.get("lr"))
             if alarmed and first and not (step.sampled or in_closure):
                 step.sample()
                 self.measurements.tell_sampled_only("before_update", step, optimizer)
@@ -346,7 +349,7 @@ class StepRecorder:
         on_cuda = parameters and parameters[0].is_cuda
         record.add_norms(norms, on_cuda and torch.cuda.current_stream(parameters[0].device))
         self._update = Update(
-            optimizer, tracked, parameters, passes, norms, scale, first, not tracked.started
+            optimizer, tracked, parameters, passes, norms, scale, first, not tracked.started, share
         )
         self.measurements.tell("gradients", step, self._update)
 
@@ -362,12 +365,15 @@ class StepRecorder:
         for note in model.sharding.notes():
             self.run.note(note)
 
-    def _sounds_alarm(self, key: int, norms: Sequence[GradientNorms], rate: object) -> bool:
+    def _sounds_alarm(
+        self, key: int, norms: Sequence[GradientNorms], share: float, rate: object
+    ) -> bool:
         """Whether the step looks wrong, and the schedule allows a closer look."""
         modes = self.model.modes()
         self._trained_in_mode = modes[0]
         changed = self.trigger.changed(key, modes, rate)
-        if not ((self.trigger.odd(key, norms) or changed) and self.records):
+        is_odd = self.trigger.odd(key, norms, share)
+        if not ((is_odd or changed) and self.records):
             return False
         self._alarmed = self._schedule.alarm(self.count, pressing=changed)
         return self._alarmed
@@ -400,20 +406,18 @@ class StepRecorder:
         self.coming.pass_on(self._begin_step() + 1)
         self._routine = values, arrangement
 
-    def after_routine_update(self) -> bool:
+    def after_routine_update(self, plans_next: bool = True) -> bool:
         """False if the step has been closed meanwhile."""
-        if not self._queue_routine():
+        if self._routine is None:
             return False
-        self._plan_next_step()
-        return True
-
-    def _queue_routine(self) -> bool:
-        if (routine := self._routine) is None:
-            return False
+        (values, arrangement), self._routine = self._routine, None
         now, numbering = time.perf_counter(), self.model.numbering
-        row = numbering.last, time.time(), now - self._ended, *routine[0]
-        self._routine, self._ended = None, now
-        self.queue.add_row(row, self.model.index, self.run.bind(numbering.trainer), routine[1])
+        row = numbering.last, time.time(), now - self._ended, *values
+        self._ended = now
+        bindings = self.run.bind(numbering.driver and numbering.trainer)
+        self.queue.add_row(row, self.model.index, bindings, arrangement)
+        if plans_next and (self._requested or self.count + 1 >= self._schedule.soonest):
+            self._plan_next_step()
         return True
 
     # Sampling
@@ -476,7 +480,7 @@ class StepRecorder:
     def close(self) -> None:
         """Nothing more belongs to the open step."""
         if self._routine:  # Its update has raised.
-            self._queue_routine()
+            self.after_routine_update(plans_next=False)
         if (record := self.latest) is None:
             return
         if not record.settled:

@@ -15,14 +15,17 @@ _CHEAP = 0.01
 _ALLOWANCE = 12e-6
 """Seconds per step that sampling may always take, however short the steps are."""
 _SHORTEST, _LONGEST = 10, 2000
-_ELSEWHERE = 2.0
-"""What a sample costs in all, with the worker and the store, over its cost to training."""
+_ELSEWHERE, _FIXED = 2.0, 0.002
+"""In all, with the hooks, the worker, the detectors and the store, a sample costs this many times
+what its measurements take, and this many seconds more."""
 
 
 class Schedule:
     """Counts a run's steps from 1, whatever their numbers are."""
 
     def __init__(self, every: int | None, budget: float) -> None:
+        self.soonest = 0
+        """No step before this one is due."""
         self._every, self._budget = every, budget
         self._next = self._claimed = FIRST[-1]
         self._extra: set[int] = set()
@@ -59,16 +62,21 @@ class Schedule:
         )
         self._calm_until = count + self._pause
         self._extra = {count + 1, count + 2, count + 4, count + 10, count + 25}
+        self.soonest = 0
         return True
 
     def sampled(self, count: int, cost: float) -> None:
         """Stretch the interval so that samples like this one stay within the budget."""
         self._costs = [*self._costs[-2:], cost]
         wall, cpu = time.perf_counter(), time.process_time()
-        if self._last and count >= self._next:
+        if self._last and count >= FIRST[-1] and (count >= self._next or count in self._extra):
             # Time in which the process only waits earns no samples.
             worked = min(wall - self._last[1], cpu - self._last[2])
             allowed = max(self._budget * worked / max(1, count - self._last[0]), _ALLOWANCE)
-            interval = min(max(_ELSEWHERE * min(self._costs) / allowed, _SHORTEST), _LONGEST)
+            whole = _ELSEWHERE * min(self._costs) + _FIXED
+            interval = min(max(whole / allowed, _SHORTEST), _LONGEST)
             self._next = count + round(interval * self._jitter.uniform(0.8, 1.2))
         self._last = count, wall, cpu
+        if not self._every:
+            planned = (*FIRST, *_TINY_TOO, *self._extra)
+            self.soonest = min([self._next, *(step for step in planned if step > count)])

@@ -17,14 +17,17 @@ class _DeviceNorms:
         self.count = count
         """How many parameters had a gradient at the latest step."""
         self._arriving: Arriving | None = None
+        self._share = 1.0
 
-    def exchange(self, values: Sequence[Values]) -> list[list[float]] | None:
-        """Take this step's norms. Gives an earlier step's, if those have just arrived."""
+    def exchange(
+        self, values: Sequence[Values], share: float
+    ) -> tuple[list[list[float]], float] | None:
+        """Take this step's norms and batch share. Gives an earlier step's, if they have just come."""
         arrived = None
         if self._arriving and self._arriving.ready:
-            arrived, self._arriving = self._arriving.read(), None
+            arrived, self._arriving = (self._arriving.read(), self._share), None
         if not self._arriving and all(map(is_free, values)):
-            self._arriving = Arriving(values)
+            self._arriving, self._share = Arriving(values), share
         return arrived
 
 
@@ -36,19 +39,22 @@ class SampleTrigger:
         self._on_device: dict[int, _DeviceNorms] = {}
         self._settings: dict[int, tuple[object, float]] = {}
 
-    def odd(self, key: int, readings: Sequence[GradientNorms]) -> bool:
-        """Whether an optimizer's gradients have jumped or dropped, or some have come or gone."""
+    def odd(self, key: int, readings: Sequence[GradientNorms], share: float) -> bool:
+        """Whether an optimizer's gradients have jumped or dropped, or some have come or gone.
+
+        A batch that has only a ``share`` of the usual size is noisier, and gets that much more room.
+        """
         parts = [part for reading in readings for part in reading.parts]
         on_host = [values for _, values in parts if isinstance(values, list)]
         if len(on_host) == len(parts):
-            return self._judge(key, on_host)
+            return self._judge(key, on_host, share)
         count = sum(len(ids) for ids, _ in parts)
         late = self._on_device.get(key) or self._on_device.setdefault(key, _DeviceNorms(count))
         changed, late.count = count != late.count, count
-        arrived = late.exchange([values for _, values in parts])
-        return (arrived is not None and self._judge(key, arrived)) or changed
+        arrived = late.exchange([values for _, values in parts], share)
+        return (arrived is not None and self._judge(key, *arrived)) or changed
 
-    def _judge(self, key: int, parts: Sequence[list[float]]) -> bool:
+    def _judge(self, key: int, parts: Sequence[list[float]], share: float) -> bool:
         norm, present = 0.0, 0
         for values in parts:
             norm = math.hypot(norm, *values)
@@ -59,27 +65,22 @@ class SampleTrigger:
         # A loss near zero has gradients that swing wildly, so they must also leave their range.
         low_now, high_now = min(norm, 1.01 * low), max(norm, 0.999 * high)
         self._usual[key] = 0.9 * usual + 0.1 * norm, low_now, high_now, present
-        leapt = norm > max(8 * usual, 1.5 * high) > 0
-        return leapt or norm < min(usual / 30, low / 3) or present != before
+        leapt = norm * share > max(8 * usual, 1.5 * high) > 0
+        return leapt or norm / share < min(usual / 30, low / 3) or present != before
 
-    def admits(self, key: int, norms: Sequence[float]) -> bool:
-        """Whether ``usual`` would take in their total."""
+    def usual_range(self, key: int) -> tuple[float, float]:
+        """Norms between these two are never odd."""
         _, low, high, _ = self._usual[key]
-        return low / 3 <= math.hypot(*norms) <= 1.5 * high
+        return low / 3, 1.5 * high
 
-    def usual(self, key: int, norm: float, rate: float) -> bool:
-        """Take in a norm that is within the range of recent ones. False, and nothing, for any other."""
+    def learn(self, key: int, norms: Sequence[float], rate: float) -> None:
+        """Take in some steps' norms from within that range, and the latest learning rate."""
         usual, low, high, present = self._usual[key]
-        if not low / 3 <= norm <= 1.5 * high:
-            return False
-        self._usual[key] = (
-            0.9 * usual + 0.1 * norm,
-            min(norm, 1.01 * low),
-            max(norm, 0.999 * high),
-            present,
-        )
+        for norm in norms:
+            usual = 0.9 * usual + 0.1 * norm
+            low, high = min(norm, 1.01 * low), max(norm, 0.999 * high)
+        self._usual[key] = usual, low, high, present
         self._settings[key] = self._settings[key][0], rate
-        return True
 
     def changed(self, key: int, modes: object, rate: object) -> bool:
         """Whether a mode has flipped, or the learning rate has leapt."""

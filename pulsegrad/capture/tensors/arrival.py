@@ -48,6 +48,7 @@ class Arriving:
 
     def __init__(self, values: Sequence[float | list[float] | Tensor]) -> None:
         self._values = list(values)
+        self._events: dict[torch.device, Any] = {}
         sources = set()
         for place, value in enumerate(values):
             if isinstance(value, Tensor) and not value.is_cpu:
@@ -55,12 +56,13 @@ class Arriving:
                 self._values[place] = value.to("cpu", non_blocking=in_background)
                 if in_background:
                     sources.add(value.device)
-        self._events = {device: _stream(device).record_event() for device in sources}
+        for device in sources:
+            self._events[device] = _stream(device).record_event()
 
     @property
     def ready(self) -> bool:
         """Whether they can be read with no wait."""
-        return all(event.query() for event in self._events.values())
+        return not self._events or all(event.query() for event in self._events.values())
 
     def wait(self) -> bool:
         """Wait for them, within ``PATIENCE``. True if they have come.

@@ -11,6 +11,7 @@ from pulsegrad._private import pytorch
 from pulsegrad.capture.tensors.nested import first_tensor
 
 Node = Any
+_LEAF = "AccumulateGrad"
 _RESHAPES = {
     *("View", "UnsafeView", "Reshape", "ReshapeAlias", "Transpose", "Permute", "Clone", "T"),
     *("Squeeze", "Unsqueeze", "ToCopy", "Slice", "Select", "Alias"),
@@ -45,7 +46,7 @@ def walk(roots: Sequence[Node]) -> Iterator[Node]:
 
 def is_leaf(node: Node) -> bool:
     """Whether the node accumulates the gradient of a tensor, its ``variable``."""
-    return type(node).__name__ == "AccumulateGrad"
+    return type(node).__name__ == _LEAF
 
 
 def first_leaf(node: Node) -> Tensor | None:
@@ -61,7 +62,7 @@ def first_leaf(node: Node) -> Tensor | None:
 
 def leaves(roots: Sequence[Node]) -> Iterator[Tensor]:
     """The tensors that will get gradients, nearest first."""
-    return (node.variable for node in walk(roots) if is_leaf(node))
+    return (node.variable for node in walk(roots) if type(node).__name__ == _LEAF)
 
 
 def operation(node: Node) -> str:

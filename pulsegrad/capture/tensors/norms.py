@@ -96,12 +96,11 @@ def _large(tensor: Tensor) -> float:
 
 def stacks(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
     """Small tensors of one shape as rows, a few at a time. That is cheaper than a call for each."""
-    sizes = set(map(Tensor.numel, tensors))
-    if len(sizes) > 1 or 0 in sizes:
+    if not (size := tensors[0].numel()):
         raise RuntimeError("their shapes have changed")
-    most = max(1, _STACK // sizes.pop())
-    for start in range(0, len(tensors), most):
-        yield torch.cat(some := list(tensors[start : start + most])).reshape(len(some), -1)
+    most = max(1, _STACK // size)
+    for start in range(0, len(tensors), most):  # This raises too, for shapes that differ.
+        yield torch.stack(some := list(tensors[start : start + most])).reshape(len(some), -1)
 
 
 def _route(tensor: Tensor) -> Route:

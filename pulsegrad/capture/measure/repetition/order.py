@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 from itertools import pairwise
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -45,6 +46,8 @@ class _Drift:
 
     def __init__(self) -> None:
         self._seen: dict[str, list[Floats]] = {}
+        self._spreads: dict[str, list[float]] = {}
+        """The variance within each of those batches."""
         self._drifted: dict[str, list[int]] = {}
 
     def add(self, name: str, rows: int, is_ids: bool, numbers: StepValues, flat: Floats) -> None:
@@ -52,10 +55,12 @@ class _Drift:
         earlier = self._seen.setdefault(name, [])
         if not np.isfinite(batch).all() or (earlier and earlier[0].shape[1] != batch.shape[1]):
             return
+        spreads = self._spreads.setdefault(name, [])
+        spreads.append(float(batch.var(0, ddof=1).sum()))
         if len(earlier) >= _EARLIER_BATCHES:
             pooled = np.concatenate(earlier)
-            within = np.mean([part.var(0, ddof=1).sum() for part in (*earlier, batch)])
-            chance = max(float(within), 1e-9) * (1 / len(batch) + 1 / len(pooled))
+            within = fmean(spreads)
+            chance = max(within, 1e-9) * (1 / len(batch) + 1 / len(pooled))
             distance = float(((batch.mean(0) - pooled.mean(0)) ** 2).sum()) / chance
             # One value for a whole batch, such as a mask or a time step, says nothing of order.
             if distance > _DRIFT and (within > 0 or flat.size == rows):

@@ -1,0 +1,106 @@
+"""Steps reach the worker whole and in order, and sampling keeps to its plan."""
+
+import gc
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import pulsegrad as pug
+from pulsegrad.capture.step.queue import RoutineSteps, StepQueue
+from pulsegrad.capture.step.record import StepRecord
+from pulsegrad.capture.step.recorder import StepRecorder
+from pulsegrad.capture.step.sample_schedule import Schedule
+from tests.helpers import batch, mlp, train
+
+QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=40)
+
+
+def numbers_in(items):
+    for item in items:
+        yield from [row[0] for row in item.rows] if type(item) is RoutineSteps else [item.number]
+
+
+@QUICK
+@given(st.lists(st.sampled_from(["row", "row elsewhere", "record", "collect"]), max_size=40))
+def test_every_step_is_collected_once_and_in_order(actions):
+    queue, arrangement, added, collected = StepQueue(), (), {}, []
+    for number, action in enumerate(actions):
+        if action == "collect":
+            collected += [(n, i.bindings) for i in queue.collect(False) for n in numbers_in([i])]
+        elif action == "record":
+            queue.add(record := StepRecord(number, None))
+            record.close()
+            added[number] = None
+        else:
+            queue.add_row((number,), None, action, arrangement)
+            added[number] = action
+    collected += [(n, item.bindings) for item in queue.collect(True) for n in numbers_in([item])]
+    assert collected == list(added.items())
+
+
+def test_steps_beyond_the_limit_are_counted_and_the_run_says_so(monkeypatch):
+    monkeypatch.setattr("pulsegrad.capture.step.queue._MOST_STEPS", 100)
+    monkeypatch.setattr("pulsegrad.session.worker.Worker.wake", lambda worker: None)
+    monkeypatch.setattr("pulsegrad.session.worker._PERIOD", 3600)
+    with pug.init() as session:
+        train(130)
+        session.flush(10)
+    run = pug.load()
+    assert list(run.window().steps) == list(range(1, 101))
+    assert "30 steps could not be kept" in [note.text for note in session.run.notes]
+
+
+def test_routine_steps_wait_for_the_worker_with_no_record_each(monkeypatch):
+    monkeypatch.setattr("pulsegrad.session.worker._PERIOD", 3600)
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-5)
+    counts = []
+    with pug.init(sample_every=10_000, detectors=[]) as session:
+        for steps in (60, 400):
+            session.flush(10)
+            train(steps, model, optimizer=optimizer)
+            gc.collect()
+            counts.append(sum(type(item) is StepRecord for item in gc.get_objects()))
+    assert len(pug.load().window()) == 460
+    assert counts[1] < 20
+
+
+@QUICK
+@given(st.sets(st.integers(1, 1500), max_size=6), st.sampled_from([None, 70]))
+def test_no_step_before_the_soonest_is_due(alarms, every):
+    schedule, skipped = Schedule(every, 0.005), 0
+    for count in range(1, 1500):
+        is_early = count < schedule.soonest
+        skipped += is_early
+        if schedule.due(count):
+            assert not is_early
+            schedule.sampled(count, 1e-4)
+        if count in alarms:
+            schedule.alarm(count)
+    assert every or skipped > 1000
+
+
+@pytest.mark.parametrize(
+    ("rows", "factor", "is_odd"), [(2, 12, False), (64, 12, True), (2, 1e4, True)]
+)
+def test_a_short_batch_must_leap_further_to_be_looked_into(
+    rows, factor, is_odd, device, monkeypatch
+):
+    monkeypatch.setattr(StepRecorder, "request_sample", lambda recorder: None)
+    torch.manual_seed(0)
+    model = mlp().to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-7)
+    x, y = (tensor[:2].to(device) for tensor in batch())
+    with pug.init(sample_every=1000):
+        for step in range(1, 71):
+            size, weight = (rows, factor) if step == 60 else (64, 1)
+            loss = nn.functional.cross_entropy(model(x.repeat(size // 2, 1)), y.repeat(size // 2))
+            (loss * weight).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    run = pug.load()
+    assert any(step.number >= 60 for step in run.window().samples) == is_odd
+    assert bool(run.incidents) == is_odd
