@@ -219,7 +219,7 @@ class FrameworkCall:
 
 @dataclass(frozen=True)
 class FrameworkUpdate:
-    """An update that is about to be applied to something other than the model's own parameters."""
+    """An update that is about to be applied by a framework's own code, or to copies of the weights."""
 
     pieces: Sequence[Piece]
     optimizer: str
@@ -360,7 +360,7 @@ class Integration(_Part):
         """Before a call of one of ``update_methods``, whose inner optimizer steps are not counted.
 
         It is also asked about each ``torch.optim`` optimizer's first step, and about the later
-        ones if it answers.
+        ones if it answers. So return None unless ``call.owner`` is the framework's.
         """
         return None
 

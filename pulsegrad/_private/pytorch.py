@@ -55,6 +55,10 @@ is_transformed: Callable[[Tensor], bool] = _find(
     "vmap may switch activations off",
     lambda tensor: False,
 )
+is_transforming: Callable[[], bool] = _find(
+    "torch", "_C._are_functorch_transforms_active", "vmap may switch checks off", lambda: False
+)
+"""Whether this thread is inside ``vmap``, ``grad`` or another of ``torch.func``."""
 set_grad_enabled: Callable[[bool], object] = _find(
     "torch", "_C._set_grad_enabled", "each step costs a little more", torch.set_grad_enabled
 )

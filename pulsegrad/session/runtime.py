@@ -129,7 +129,9 @@ class Runtime:
         made = []
         for name, item in self.hub.plugins.offered("integrations").items():
             try:
-                made.append(item() if isinstance(item, type) else item)
+                integration = item() if isinstance(item, type) else item
+                frameworks.check_targets(integration)
+                made.append(integration)
             except Exception as error:
                 self.fail(f"integration {name}", error)
         return sorted(made, key=lambda integration: type(integration) in BUILT_IN)

@@ -180,3 +180,29 @@ def test_a_short_batch_takes_only_its_own_step_off_the_fast_path(monkeypatch):
                 optimizer.step()
                 optimizer.zero_grad()
     assert [step for step in full if step > 8 * 13] == [9 * 13, 10 * 13, 11 * 13, 12 * 13]
+
+
+def test_a_gradient_that_is_nan_from_the_start_leaves_capture_on():
+    model = mlp()
+    model.append(nn.Identity())[-1].shift = nn.Parameter(torch.tensor(-1.0))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with pug.init(sample_every=1000):
+        for _ in range(40):
+            shift = model[-1].shift
+            (loss_of(model) + torch.where(shift > 0, shift.sqrt(), 0.0)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert len(pug.load().window()) == 40
+
+
+def test_a_model_that_is_also_called_under_a_function_transform_keeps_its_incidents():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with pug.init():
+        for step in range(1, 11):
+            x = batch()[0] * (torch.nan if step == 10 else 1)
+            slopes = torch.func.vmap(torch.func.jacrev(model))(x)
+            (model(x).square().mean() + slopes.square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [(item.step, item.kind) for item in pug.load().incidents] == [(10, "non_finite")]

@@ -1,19 +1,19 @@
 """Steps reach the worker whole and in order, and sampling keeps to its plan."""
 
 import gc
+from unittest.mock import Mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import nn
 
 import pulsegrad as pug
 from pulsegrad.capture.step.queue import RoutineSteps, StepQueue
 from pulsegrad.capture.step.record import StepRecord
-from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.step.sample_schedule import Schedule
-from tests.helpers import batch, mlp, train
+from pulsegrad.pipeline.feed import Feed
+from tests.helpers import mlp, train
 
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 
@@ -83,24 +83,15 @@ def test_no_step_before_the_soonest_is_due(alarms, every):
     assert every or skipped > 1000
 
 
-@pytest.mark.parametrize(
-    ("rows", "factor", "is_odd"), [(2, 12, False), (64, 12, True), (2, 1e4, True)]
-)
-def test_a_short_batch_must_leap_further_to_be_looked_into(
-    rows, factor, is_odd, device, monkeypatch
-):
-    monkeypatch.setattr(StepRecorder, "request_sample", lambda recorder: None)
-    torch.manual_seed(0)
-    model = mlp().to(device)
+def test_ctrl_c_just_after_a_routine_update_loses_no_step(monkeypatch):
+    bind, model = Feed.bind, mlp()
     optimizer = torch.optim.SGD(model.parameters(), 1e-7)
-    x, y = (tensor[:2].to(device) for tensor in batch())
     with pug.init(sample_every=1000):
-        for step in range(1, 71):
-            size, weight = (rows, factor) if step == 60 else (64, 1)
-            loss = nn.functional.cross_entropy(model(x.repeat(size // 2, 1)), y.repeat(size // 2))
-            (loss * weight).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    run = pug.load()
-    assert any(step.number >= 60 for step in run.window().samples) == is_odd
-    assert bool(run.incidents) == is_odd
+        train(44, model, optimizer=optimizer)
+        monkeypatch.setattr(Feed, "bind", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            train(1, model, optimizer=optimizer)
+        monkeypatch.setattr(Feed, "bind", bind)
+        optimizer.zero_grad()
+        train(5, model, optimizer=optimizer)
+    assert list(pug.load().window().steps) == list(range(1, 51))

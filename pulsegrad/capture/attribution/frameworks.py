@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from pulsegrad.parts import (
 )
 
 Fail = Callable[[str, BaseException], None]
+_TARGET = re.compile(r"[\w.]+:[\w.]+")
 
 
 class _InUse:
@@ -56,6 +58,16 @@ class _InUse:
 
 
 _default = _in_use = _InUse([cls() for cls in BUILT_IN], None)
+
+
+def check_targets(integration: Integration) -> None:
+    """Raise unless the methods and classes that it names are in the form that can be looked up."""
+    for kind in ("update_methods", "clip_methods", "pipeline_methods", "scaler_classes"):
+        targets = getattr(integration, kind)
+        is_list = isinstance(targets, tuple | list)
+        if not (is_list and all(isinstance(t, str) and _TARGET.fullmatch(t) for t in targets)):
+            form = "module:Class" if kind == "scaler_classes" else "module:Class.method"
+            raise TypeError(f'{kind} must be a tuple such as ("{form}",), not {targets!r}')
 
 
 def use(integrations: Sequence[Integration], fail: Fail) -> Callable[[], None]:

@@ -45,7 +45,7 @@ class StepNumbers:
         self._ask = given if callable(given) else None
         self._counter: Trainer | None = None
         """The same, if the numbers come from it."""
-        self._begun = False
+        self._begun = self._is_late = False
 
     @property
     def trainer(self) -> object | None:
@@ -86,6 +86,10 @@ class StepNumbers:
             return False
         return counter.steps_done() == self.last - 1
 
+    def hear_late(self) -> None:
+        """The next step to be numbered is over, and whoever counts steps has moved on from it."""
+        self._is_late = True
+
     def next(self) -> int:
         """The number of the step that begins now. It always rises."""
         offered = None
@@ -94,6 +98,8 @@ class StepNumbers:
             offered, self._ask = int(ask()), ask
         elif self._counter and (done := self._counter.steps_done()) is not None:
             offered = done + 1
+        if offered is not None and self._is_late:
+            offered, self._is_late = max(1, offered - 1), False
         if offered is None or (self._begun and offered <= self.last):
             offered = self.last + 1
         self.previous = self.last if self._begun else None

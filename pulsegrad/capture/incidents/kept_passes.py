@@ -22,7 +22,7 @@ from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.tap import Tap, Wires
 from pulsegrad.capture.tensors import graph
 from pulsegrad.capture.tensors.arrival import Arriving, can_arrive, is_free
-from pulsegrad.capture.tensors.nested import map_tensors, named_tensors
+from pulsegrad.capture.tensors.nested import is_plain, map_tensors, named_tensors
 
 _MOST_CALLS = 16
 _MOST_OUTPUTS = 8
@@ -88,7 +88,7 @@ class KeptPass:
 
 def _detached(value: Any) -> Any:
     if type(value) is Tensor:
-        return value.detach() if value.requires_grad else value
+        return value.detach() if value.requires_grad and is_plain(value) else value
     if value is None or isinstance(value, int | float | str):
         return value
     has_graph = any(tensor.requires_grad for _, tensor in named_tensors(value))

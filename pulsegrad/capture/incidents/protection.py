@@ -54,12 +54,14 @@ class Judge:
             self.losses.learn(loss)
         return level
 
-    def norm_level(self, optimizer: int, norm: float | None) -> Level:
-        """The same for a gradient norm."""
+    def norm_level(self, optimizer: int, norm: float | None, batch_share: float = 1.0) -> Level:
+        """The same for a gradient norm. A short batch's is scaled down, and teaches nothing."""
         if norm is None or not math.isfinite(norm):
             return Level.USUAL
         history = self.norms(optimizer)
-        level = history.judge(norm)
+        level = history.judge(norm * batch_share)
+        if batch_share < 1:
+            return level
         self._odd_norms = self._odd_norms + 1 if level else 0
         if level is not Level.BAD or self._odd_norms > _MOST_WITHHELD + 1:
             history.learn(norm)

@@ -266,7 +266,7 @@ class Dispatcher:
             return False
         if not pause.depth:
             self._unheard.before_pass()
-        path = self._shortcut.open
+        path = self._shortcut.usable
         if path and self._shortcut.offer(FastPath.take_loss, path, tensors, args, kwargs):
             self._thread.backward = None, ()
             return True
@@ -361,7 +361,7 @@ class Dispatcher:
         ``total`` is the norm that it goes by, or None if it returns that.
         """
         parameters = [given] if isinstance(given, Tensor) else list(given)
-        path = self._shortcut.open
+        path = self._shortcut.usable
         if path and self._shortcut.offer(FastPath.take_clipping, path, parameters, max_norm, total):
             return work(parameters)
         clip = self._guarded(
@@ -468,7 +468,7 @@ class Dispatcher:
 
     def enter_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """The global pre hook. It may return new arguments, with the closure wrapped."""
-        path = self._shortcut.open
+        path = self._shortcut.usable
         if (
             path
             and len(args) == 1
@@ -581,6 +581,8 @@ class Dispatcher:
             for other in recorders if recorder.count else ():
                 if other.last_pass > recorder.last_pass and other.thread == recorder.thread:
                     recorder.model.note_rival()
+            if step.is_late:
+                recorder.model.numbering.hear_late()
             recorder.take_turn(passes.count, self._steps)
             recorder.read(optimizer, claimed, clips, scale, in_closure)
         if view:

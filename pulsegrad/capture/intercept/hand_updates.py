@@ -18,8 +18,8 @@ from pulsegrad.capture.tensors.elements import pick
 from pulsegrad.capture.tensors.norms import NormPlans, local, on_host
 from pulsegrad.parts import FrameworkUpdate, Piece
 
-Record = Callable[[object, FrameworkUpdate, Clip], Sequence[StepRecorder]]
-"""Records one step of a source, with these gradient norms."""
+Record = Callable[[object, FrameworkUpdate, Clip, bool], Sequence[StepRecorder]]
+"""Records one step of a source, with these gradient norms. True if the next step has begun."""
 
 _ELEMENTS = 64
 _PATIENCE = 32
@@ -163,7 +163,7 @@ class HandUpdates:
             if training.look is None:
                 continue
             if training.step_has_ended(training.look):
-                stepped += self._commit(training)
+                stepped += self._commit(training, is_late=True)
                 training.look = None
                 training.end_step()
             elif training.reading is None and len(self._trainings) == 1:
@@ -195,7 +195,7 @@ class HandUpdates:
             training.passes += 1
             training.reading = reading_of(training.weights(), self._plans)
             if training.passes == training.rhythm:
-                stepped += self._commit(training)
+                stepped += self._commit(training, is_late=False)
         if not reached:
             self._look_at(item, leaves)
         return stepped
@@ -214,8 +214,8 @@ class HandUpdates:
         self._reading = reading_of(leaves, self._plans) if leaves else None
         self._looked_passes += 1
 
-    def _commit(self, training: _Training) -> Sequence[StepRecorder]:
+    def _commit(self, training: _Training, is_late: bool) -> Sequence[StepRecorder]:
         reading, training.reading = training.reading, None
         if reading is None or not training.weights():
             return ()
-        return self._record(training, training.update(), reading)
+        return self._record(training, training.update(), reading, is_late)

@@ -47,7 +47,7 @@ def _call(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: An
     if calls is None or _thread.inside or pause.depth:
         return original(*args, **kwargs)
     apart = pytorch.outside_compiler if pytorch.frame_compiler() else operator.call
-    fast_path = calls.shortcut.open if apart is operator.call else None
+    fast_path = calls.shortcut.usable if apart is operator.call else None
     if fast_path and (begun := fast_path.begin_call(module, args)):
         _thread.inside = True
         try:
@@ -171,6 +171,8 @@ class ModelCalls:
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> ModelCall | None:
         if pytorch.graph_task() != -1 or pytorch.is_tracing() or torch.compiler.is_compiling():
+            return None
+        if pytorch.is_transforming():  # Its tensors cannot be read once the transform has ended.
             return None
         if "forward" in module.__dict__ and frameworks.redirects_call(module):
             return None

@@ -24,6 +24,8 @@ class OptimizerCall:
     """Set if its update is left out."""
     by_hand = False
     """Whether the loop itself changes the weights."""
+    is_late = False
+    """Whether it was noticed only when the next step had begun."""
     nested = read = routed = False
 
     def __init__(self, optimizer: Optimizer, recorders: tuple[StepRecorder, ...] = ()) -> None:

@@ -31,7 +31,7 @@ class Shortcut:
     ) -> None:
         self.path: FastPath | None = None
         """It may hold notes on the present step, until ``hand_over``."""
-        self.open: FastPath | None = None
+        self.usable: FastPath | None = None
         """The same, for as long as it may take further calls."""
         self.seconds = 0.0
         """Time taken from training."""
@@ -45,18 +45,18 @@ class Shortcut:
 
     def notice_unusual(self) -> None:
         """The next call takes the full path. Any thread may call this."""
-        self.open = None
+        self.usable = None
 
     def close(self) -> None:
         """Capture has ended."""
-        self.path = self.open = None
+        self.path = self.usable = None
 
     def offer(self, work: Callable[..., bool], path: FastPath, *arguments: Any) -> bool:
         """Try a method of the fast path. False if the full path must take the call."""
         began = perf_counter()
         try:
             with self._lock:
-                return self.open is path and not pause.depth and work(path, *arguments)
+                return self.usable is path and not pause.depth and work(path, *arguments)
         except Exception as error:
             self._switch_off(error)
             return False
@@ -69,7 +69,7 @@ class Shortcut:
 
     def takes_call(self, call: ModelCall) -> bool:
         """For a training call that came the full way. False if the full path must take it."""
-        self._latest_batch, path = batch_shape(call.args), self.open
+        self._latest_batch, path = batch_shape(call.args), self.usable
         return path is not None and self.serves(id(call.module)) and path.takes_call(call)
 
     def end_step(self, path: FastPath) -> None:
@@ -89,8 +89,8 @@ class Shortcut:
         recorder.run.stepped(False)
 
     def _leave(self, path: FastPath) -> None:
-        self.path = self.open = None
-        path.teach_histories()
+        self.path = self.usable = None
+        path.update_histories()
         self._ceiling, self._served_batch = path.ceiling, path.served_batch
 
     def hand_over(self, passes: BackwardPasses, clips: Clips) -> None:
@@ -106,5 +106,5 @@ class Shortcut:
         if recorder and last and FastPath.fits(recorder, optimizer, last):
             batch = self._served_batch or self._latest_batch
             shared = self._plans, self._ceiling, batch, self._tell_output
-            self.path = self.open = FastPath(recorder, optimizer, last, *shared)
+            self.path = self.usable = FastPath(recorder, optimizer, last, *shared)
         self._served_batch = None

@@ -68,10 +68,10 @@ class UnheardSteps:
             self.by_hand.stand_down()
 
     def _record_by_hand(
-        self, source: object, update: FrameworkUpdate, reading: Clip
+        self, source: object, update: FrameworkUpdate, reading: Clip, is_late: bool
     ) -> Sequence[StepRecorder]:
         step = OptimizerCall(self._frameworks.view(source, update))
-        step.clips, step.by_hand = (reading,), True
+        step.clips, step.by_hand, step.is_late = (reading,), True, is_late
         return self._record(step, applied=True)
 
     def record_skipped(self) -> list[StepRecorder]:

@@ -141,8 +141,8 @@ class BadSteps(Measurement):
         # The first loss is read before its scaler is known.
         is_comparable = update.first and not (update.scale and step.count == 1)
         usual = self.judge.losses.mean
-        share = update.batch_share
-        # A short batch is noisy, so the detectors count only its share of a leap.
+        # A short batch is noisy, so the detectors count only its share of a leap. ``skip`` does not.
+        share = 1.0 if self._protection else update.batch_share
         judged = loss if share == 1 or loss is None else usual + share * (loss - usual)
         level = self.judge.loss_level(judged if is_comparable else None)
         has_scaler = update.scale is not None
@@ -216,7 +216,7 @@ class BadSteps(Measurement):
     def _bad_step(self, facts: _Facts) -> BadStep | None:
         """None for a step that is sound, or not worth a look."""
         norm, usual = facts.norms.total(), self.judge.norms(facts.optimizer).usual
-        level = self.judge.norm_level(facts.optimizer, norm and norm * facts.batch_share)
+        level = self.judge.norm_level(facts.optimizer, norm, facts.batch_share)
         skipped = self._action.skip
         # A loss scaler looks for overflows on purpose, and skips those updates.
         spoils = not _is_finite(norm) and not facts.has_scaler

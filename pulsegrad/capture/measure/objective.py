@@ -78,6 +78,8 @@ def chance(node: graph.Node) -> float | Tensor | None:
 _NOT_SUPERVISED = -1
 _SHORT = 1 / 3
 """A batch under this share of the usual size has a loss too noisy to judge."""
+_DECAY = 0.9
+"""While batches are smaller, the usual size falls by this factor in each step."""
 
 
 class LossTerms(Tap):
@@ -99,6 +101,9 @@ class Objective(Measurement):
         super().__init__(run)
         self._kind: tuple[bool, bool] | None = None
         self._usual = 0.0
+        self._latest = 0, 0
+        """The count and the size of the latest step that was seen."""
+        self._has_lasted = False
 
     def before_backward(self, step: Step, loss: LossGraph, first: bool) -> None:
         if step.reads_graph and len(loss.roots) == 1:
@@ -106,10 +111,18 @@ class Objective(Measurement):
             if node is not None and (level := chance(node)) is not None:
                 step.scalar("loss_at_chance", level)
 
-    def batch_share(self, passes: Sequence[BackwardPass]) -> float:
-        """The size of a short batch over the usual size. 1 for any other."""
+    def batch_share(self, count: int, passes: Sequence[BackwardPass]) -> float:
+        """For a step's short batch, its size over the usual size. 1 for any other."""
         size = min([item.notes[LossTerms] for item in passes if LossTerms in item.notes], default=0)
-        return size / self._usual if 0 < size < _SHORT * self._usual else 1.0
+        usual = self._usual_at(count)
+        return size / usual if 0 < size < _SHORT * usual else 1.0
+
+    def _usual_at(self, count: int) -> float:
+        """The fast path's steps go unseen. They have a size that two steps in a row had before."""
+        seen_at, size = self._latest
+        if not self._has_lasted or count <= seen_at + 1:
+            return self._usual
+        return max(size, self._usual * _DECAY ** (count - seen_at - 1))
 
     def gradients(self, step: Step, update: Update) -> None:
         sizes = [item.notes[LossTerms] for item in update.passes if LossTerms in item.notes]
@@ -122,4 +135,6 @@ class Objective(Measurement):
         if (size := min(sizes)) > 0:
             if update.batch_share < 1:
                 step.event("short_batch", (), {"share": update.batch_share})
-            self._usual = max(size, 0.9 * self._usual)
+            self._usual = max(size, _DECAY * self._usual_at(step.count))
+            self._has_lasted = self._latest == (step.count - 1, size)
+            self._latest = step.count, size

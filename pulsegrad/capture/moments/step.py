@@ -85,7 +85,7 @@ class Step:
         calls, self.calls = self.calls, []
         return calls
 
-    def pass_on(self, number: int) -> None:
+    def reuse_for_next(self, number: int) -> None:
         """The fast path has taken the step and left no work in it, so this stands for the next."""
         self.count += 1
         self.number = number

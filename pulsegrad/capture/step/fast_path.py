@@ -24,6 +24,7 @@ from pulsegrad._private.pytorch import (
     foreach_norm,
     graph_task,
     is_tracing,
+    is_transforming,
     sequence_number,
 )
 from pulsegrad.capture.attribution.backward_passes import BackwardPasses
@@ -34,11 +35,11 @@ from pulsegrad.capture.moments.update import Clip
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors import graph
-from pulsegrad.capture.tensors.norms import FEW, TINY, NormGroup, NormPlans
+from pulsegrad.capture.tensors.norms import FEW, TINY, NormGroup, NormPlans, Values
 
 _item = Tensor.item
 _grad = attrgetter("grad")
-_LESSON = 8
+_STEPS_AT_ONCE = 8
 """The histories learn from so many steps at once. Python is much quicker in a loop than on a single
 call between two of torch's, when its code has dropped out of the processor's caches."""
 _CPU = torch.device("cpu")
@@ -121,7 +122,7 @@ class FastPath:
             and (clip is None or _is_plain_clipping(clip, parameters))
             and "loss_scale" not in last.values
             and len(parts) > 0
-            and all(type(values) is list and min(values) > TINY for _, values in parts)
+            and all(_are_ordinary(values) for _, values in parts)
             and math.isfinite(last.losses[0])
             and all(type(p) is torch.nn.Parameter and p.is_cpu for p in parameters)
             and all(p.dtype is torch.float32 for p in parameters)
@@ -153,6 +154,7 @@ class FastPath:
             or self._kept.lines.wanted
             or self.recorder.coming.calls
             or is_tracing()
+            or is_transforming()
             or compiled_call(module)
         ):
             return None
@@ -268,19 +270,18 @@ class FastPath:
         recorder.before_routine_update((self._loss, rate, *clipped, *norms), self._arrangement)
         self._call = self._loss = self._clipping = None
         self._rate, self.served_batch = rate, self._batch
-        if len(self._new_norms) >= _LESSON:
-            self.teach_histories()
+        if len(self._new_norms) >= _STEPS_AT_ONCE:
+            self.update_histories()
         return True
 
-    def teach_histories(self) -> None:
+    def update_histories(self) -> None:
         """Have those that judge steps learn from the latest ones."""
         losses, self._new_losses = self._new_losses, []
         totals, self._new_norms = self._new_norms, []
         norms, trigger = self._judge.norms(self._key), self.recorder.trigger
-        for loss, total in zip(
-            losses, totals, strict=False
-        ):  # Ctrl-C may have struck between them.
+        for loss in losses:
             self._judge.losses.learn(loss)
+        for total in totals:
             norms.learn(total)
         trigger.learn(self._key, totals, self._rate)
         self._low, self._high = trigger.usual_range(self._key)
@@ -306,6 +307,10 @@ class FastPath:
         if self.recorder.is_on_this_thread:
             clip.remember(clipping.parameters)
         return clip
+
+
+def _are_ordinary(norms: Values) -> bool:
+    return type(norms) is list and min(norms) > TINY and sum(norms) < math.inf
 
 
 def _is_plain_clipping(clip: Clip, parameters: list[Tensor]) -> bool:

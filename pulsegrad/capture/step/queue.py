@@ -18,7 +18,8 @@ total of its clipping or else two Nones, and then its gradient norms.
 It holds only numbers, so that Python's garbage collector ignores it. With an object for each step,
 a quick loop sets off full collections, and each of those walks all that the process has imported.
 """
-FIRST_NORM = 7
+NUMBER, TIME, FIRST_NORM = 0, 1, 7
+"""Places in a row."""
 
 
 class RoutineSteps(NamedTuple):
@@ -42,14 +43,14 @@ class StepQueue:
         self.dropped = 0
         """Steps that found it full."""
         self._items: deque[Queued] = deque()
-        self._routine: RoutineSteps | None = None
+        self._growing: RoutineSteps | None = None
         """The last item, while more rows may join it."""
         self._added = self._collected = 0
         self._lock = threading.Lock()
 
     def add(self, record: StepRecord) -> None:
         """Queue a step that has just begun its update."""
-        self._routine = None
+        self._growing = None
         if self._added - self._collected < _MOST_STEPS:
             self._added += 1
             self._items.append(record)
@@ -65,12 +66,12 @@ class StepQueue:
             return
         self._added += 1
         with self._lock:
-            last = self._routine
+            last = self._growing
             if last and last.arrangement is arrangement and last.bindings == bindings:
                 last.rows.append(row)
             else:
-                self._routine = RoutineSteps(model_index, bindings, arrangement, [row])
-                self._items.append(self._routine)
+                self._growing = RoutineSteps(model_index, bindings, arrangement, [row])
+                self._items.append(self._growing)
 
     def reopen(self, record: StepRecord) -> bool:
         """Let another optimizer join a step. False if it is too late."""
@@ -86,7 +87,8 @@ class StepQueue:
             while self._items:
                 item = self._items[0]
                 if isinstance(item, RoutineSteps):
-                    self._routine = None if item is self._routine else self._routine
+                    if item is self._growing:
+                        self._growing = None
                 elif item.is_ripe(everything):
                     item.close()
                 else:

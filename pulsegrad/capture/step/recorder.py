@@ -30,7 +30,7 @@ from pulsegrad.capture.step.callbacks import RunCallbacks
 from pulsegrad.capture.step.compiled import CompiledActivations
 from pulsegrad.capture.step.gradient_norms import read_gradients
 from pulsegrad.capture.step.measurements import Measurements
-from pulsegrad.capture.step.queue import Row, StepQueue
+from pulsegrad.capture.step.queue import StepQueue
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.sample_schedule import Schedule
 from pulsegrad.capture.step.sample_trigger import SampleTrigger
@@ -101,7 +101,7 @@ class StepRecorder:
         self._open: Step | None = None
         """The open step, until measurements have finished with it."""
         self._update: Update | None = None
-        self._routine: tuple[Row, tuple[Any, ...]] | None = None
+        self._open_row: tuple[tuple[Any, ...], tuple[Any, ...]] | None = None
         """In place of an open step: the fast path's values, and the arrangement of its norms."""
         self._trained_in_mode = True
         self._alarmed = False
@@ -286,7 +286,7 @@ class StepRecorder:
 
     def _begin_step(self) -> int:
         """Returns its number."""
-        if self.latest or self._routine:
+        if self.latest or self._open_row:
             self.close()
         self.count += 1
         try:
@@ -335,7 +335,7 @@ class StepRecorder:
         record.add_optimizer(key, tracked.counted or frozenset(), model.index, losses, scale)
         read_rates(optimizer, record.values, len(model.optimizers) == 1 or _inside_backward())
         norms: list[GradientNorms] = []
-        share = self._objective.batch_share(passes)
+        share = self._objective.batch_share(step.count, passes)
         if tracked.counted and self.reads:
             norms = read_gradients(
                 optimizer, id(tracked), parameters, plan, self._plans, clips, scale
@@ -401,20 +401,20 @@ class StepRecorder:
 
     # Steps of the fast path
 
-    def before_routine_update(self, values: Row, arrangement: tuple[Any, ...]) -> None:
-        """``values`` are the step's ``Row`` from its loss on."""
-        self.coming.pass_on(self._begin_step() + 1)
-        self._routine = values, arrangement
+    def before_routine_update(self, values: tuple[Any, ...], arrangement: tuple[Any, ...]) -> None:
+        """``values`` are the part of the step's row that begins with its loss."""
+        self.coming.reuse_for_next(self._begin_step() + 1)
+        self._open_row = values, arrangement
 
     def after_routine_update(self, plans_next: bool = True) -> bool:
         """False if the step has been closed meanwhile."""
-        if self._routine is None:
+        if self._open_row is None:
             return False
-        (values, arrangement), self._routine = self._routine, None
-        now, numbering = time.perf_counter(), self.model.numbering
+        numbering = self.model.numbering
+        bindings, now = self.run.bind(numbering.trainer), time.perf_counter()
+        (values, arrangement), self._open_row = self._open_row, None
         row = numbering.last, time.time(), now - self._ended, *values
         self._ended = now
-        bindings = self.run.bind(numbering.driver and numbering.trainer)
         self.queue.add_row(row, self.model.index, bindings, arrangement)
         if plans_next and (self._requested or self.count + 1 >= self._schedule.soonest):
             self._plan_next_step()
@@ -479,7 +479,7 @@ class StepRecorder:
 
     def close(self) -> None:
         """Nothing more belongs to the open step."""
-        if self._routine:  # Its update has raised.
+        if self._open_row:  # Its update has raised.
             self.after_routine_update(plans_next=False)
         if (record := self.latest) is None:
             return

@@ -69,6 +69,7 @@ class Schedule:
         """Stretch the interval so that samples like this one stay within the budget."""
         self._costs = [*self._costs[-2:], cost]
         wall, cpu = time.perf_counter(), time.process_time()
+        # Extra samples are paid from the budget too, so the interval is counted from the last.
         if self._last and count >= FIRST[-1] and (count >= self._next or count in self._extra):
             # Time in which the process only waits earns no samples.
             worked = min(wall - self._last[1], cpu - self._last[2])

@@ -13,7 +13,7 @@ import numpy as np
 
 from pulsegrad.capture.attribution.model_index import ModelIndex
 from pulsegrad.capture.moments.update import GradientNorms, clip_coefficient
-from pulsegrad.capture.step.queue import FIRST_NORM, Queued, RoutineSteps, Row
+from pulsegrad.capture.step.queue import FIRST_NORM, NUMBER, TIME, Queued, RoutineSteps, Row
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.tensors.deferred import HostCopies, Job, StepValues, gathered, tensors_in
 from pulsegrad.capture.tensors.norms import Ids
@@ -166,14 +166,15 @@ class StepTotals:
             norms: list[Sequence[float]]
             if isinstance(item, RoutineSteps):
                 arrangement, norms = item.arrangement, [row[FIRST_NORM:] for row in item.rows]
-                steps += [row[0] for row in item.rows]
-                times += [row[1] for row in item.rows]
+                steps += [row[NUMBER] for row in item.rows]
+                times += [row[TIME] for row in item.rows]
                 sampled += [False] * len(norms)
                 known += [True] * len(norms)
                 scalars += map(_routine_scalars, item.rows)
             else:
                 values = _scalars(item, fetched.copies)
-                arrangement, *norms = _norms(item, values, fetched.copies)
+                arrangement, flat = _norms(item, values, fetched.copies)
+                norms = [flat]
                 steps.append(item.number)
                 times.append(item.time)
                 sampled.append(item.sampled)
@@ -184,9 +185,20 @@ class StepTotals:
             rows, cells = groups.get(arrangement) or groups.setdefault(arrangement, ([], []))
             rows += range(start, len(steps))
             cells += norms
-        sums = self._add_up(model_index, len(steps), groups)
-        about = model_index, bindings, steps, times, sampled
-        return Batch(*about, scalars, numbers, *sums, np.array(known))
+        places, squares, seen = self._add_up(model_index, len(steps), groups)
+        return Batch(
+            model_index=model_index,
+            bindings=bindings,
+            steps=steps,
+            times=times,
+            sampled=sampled,
+            scalars=scalars,
+            numbers=numbers,
+            places=places,
+            squares=squares,
+            seen=seen,
+            known=np.array(known),
+        )
 
     def _own_numbers(
         self, record: StepRecord, values: dict[str, float], fetched: Fetched
