@@ -25,10 +25,10 @@ def parts_of(scheduler: object) -> list[Any]:
     return list(vars(scheduler).get("_schedulers", ()))
 
 
-def _only_computes(function: Any, depth: int = 0) -> bool:
+def only_computes(function: Any, depth: int = 0) -> bool:
     """Whether a function, and each that it names, is seen to write to nothing."""
     if isinstance(function, partial):
-        return _only_computes(function.func, depth)
+        return only_computes(function.func, depth)
     if not isinstance(function, FunctionType) or depth > _DEEPEST:
         return False
     code = function.__code__
@@ -39,7 +39,7 @@ def _only_computes(function: Any, depth: int = 0) -> bool:
     named = [function.__globals__.get(name) for name in code.co_names]
     named += [cell.cell_contents for cell in function.__closure__ or ()]
     called = [item for item in named if isinstance(item, FunctionType | partial)]
-    return _EFFECTS.isdisjoint(code.co_names) and all(_only_computes(f, depth + 1) for f in called)
+    return _EFFECTS.isdisjoint(code.co_names) and all(only_computes(f, depth + 1) for f in called)
 
 
 def _copy(value: Any, optimizer: Any) -> Any:
@@ -55,10 +55,10 @@ def _copy(value: Any, optimizer: Any) -> Any:
         vars(twin).update(_copy(own, optimizer), optimizer=optimizer)
         is_torchs = type(value).__module__ == LRScheduler.__module__
         if is_torchs or (
-            type(value).step is LRScheduler.step and _only_computes(type(value).get_lr)
+            type(value).step is LRScheduler.step and only_computes(type(value).get_lr)
         ):
             return twin
-    elif not isinstance(value, ModuleType) and _only_computes(value):
+    elif not isinstance(value, ModuleType) and only_computes(value):
         return value
     raise _Unsafe
 
@@ -82,3 +82,19 @@ def rates_ahead(scheduler: Any) -> Iterator[float]:
             yield float(groups[0]["lr"])
     except Exception:  # It is unsafe, or it refuses to go past its end.
         return
+
+
+def is_saved_state(value: object) -> bool:
+    """Whether this is what a scheduler's ``state_dict()`` gave."""
+    return type(value) is dict and type(value.get("last_epoch")) is int and "_last_lr" in value
+
+
+def settings_in(state: dict[str, Any]) -> dict[str, Any]:
+    """The numbers that define a schedule, from its saved state or from the scheduler's ``vars``."""
+    settings = {}
+    for key, value in state.items():
+        is_setting = key == "_milestones" or not key.startswith(("_", "last_epoch", "verbose"))
+        items = list(value) if type(value) is list else [value]
+        if is_setting and all(type(item) in (int, float) for item in items):
+            settings[key] = items
+    return settings

@@ -6,12 +6,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pulsegrad._util.text import count, number
+from pulsegrad.detectors import schedule_length
 from pulsegrad.detectors.series import events, pairs
 from pulsegrad.parts import Detector
 from pulsegrad.records import Finding, Kind
 from pulsegrad.window import Event, Window
 
 _FEWEST_UPDATES = 10
+_EVIDENCE = (
+    *("updates_done", "first_count", "pace", "warm_up_end", "decay_end", "length"),
+    "saved_count",
+)
 
 # A schedule that was not restored.
 _JUMP = 0.1
@@ -63,9 +68,13 @@ class SchedulerOutOfStep(Detector):
             signal="A resumed optimizer has a scheduler that begins at 0. Or a warm-up of 50 or "
             "more gets under one step in 8 updates, or the run ends early in a schedule that its "
             "updates would have filled. Or a decay that is stepped by the micro-batch, or one of "
-            "torch's epoch schedules that is stepped by the batch, runs out long before the end.",
+            "torch's epoch schedules that is stepped by the batch, runs out long before the end. "
+            "Or the schedule has a step for each row of the run's epochs. Or only the weights were "
+            "loaded from a checkpoint, and the run takes just the steps that its schedule had left.",
             look_alikes="Schedules that are counted in epochs or in micro-batches, and stepped so. "
-            "A fresh schedule on restored moments is reported even where it is meant.",
+            "A fresh schedule on restored moments is reported even where it is meant. A run that "
+            "is cut short in its warm-up, or that fine-tunes a checkpoint with the same schedule, "
+            "is `info`.",
             remedy="Step the scheduler in the unit that its lengths are counted in, and save and "
             "restore it with the optimizer.",
             symptoms=(
@@ -73,6 +82,7 @@ class SchedulerOutOfStep(Detector):
                 "scheduler stepped per epoch instead of per step",
                 "learning rate stays tiny",
                 "schedule ends early with gradient accumulation",
+                "schedule is longer than the run",
             ),
             explains=(
                 *("lr_zero", "update_ratio", "loss_plateau", "loss_spike", "loss_divergence"),
@@ -104,6 +114,8 @@ class SchedulerOutOfStep(Detector):
         self._told = False
         self._peak = self._lowest = self._rate = 0.0
         self._peak_at = self._lowest_at = self._spent_at = self._falls = self._step = 0
+        self._changes = 0
+        """How often the rate has changed."""
         self._counted = 0, 0.0
         """The latest sampled step, and the scheduler's count at it."""
 
@@ -115,6 +127,8 @@ class SchedulerOutOfStep(Detector):
             if found := self._restarted(event.step, float(event.data.get("pace", 1))):
                 yield found
                 return
+            if story := schedule_length.not_restored(event.data):
+                yield self._telling(event.step, story)
         counts = dict(pairs(window.series("scheduler_step")))
         for step, rate in pairs(window.series("lr")):
             self._follow(step, rate)
@@ -126,7 +140,7 @@ class SchedulerOutOfStep(Detector):
             if found := found or self._too_fast():
                 yield found
                 return
-        if events(window, "run_completed") and (found := self._unfinished()):
+        if events(window, "run_completed") and (found := self._unfinished() or self._misfit()):
             yield found
 
     def _follow(self, step: int, rate: float) -> None:
@@ -137,24 +151,25 @@ class SchedulerOutOfStep(Detector):
             self._lowest, self._lowest_at, self._falls = rate, step, self._falls + 1
             if not self._spent_at and rate <= _SPENT * self._peak:
                 self._spent_at = step
+        self._changes += bool(self._step) and rate != self._rate
         self._step, self._rate = step, rate
 
     def _finding(self, step: int, title: str, message: str, advice: str, source: str) -> Finding:
-        self._told = True
+        return self._telling(step, schedule_length.Story("warning", title, message, advice, source))
+
+    def _telling(self, step: int, story: schedule_length.Story) -> Finding:
+        severity, title, message, advice, source = story
+        self._told = severity != "info"
         return Finding(
             self.name,
-            "warning",
+            severity,
             int(self._began["first_step"]),
             message,
             last_step=step,
             title=title,
             advice=advice,
             source=self._began.get(source) or None,
-            evidence={
-                key: self._began[key]
-                for key in ("updates_done", "first_count", "pace", "warm_up_end", "decay_end")
-                if key in self._began
-            },
+            evidence={key: self._began[key] for key in _EVIDENCE if key in self._began},
             stat="lr",
         )
 
@@ -223,6 +238,17 @@ class SchedulerOutOfStep(Detector):
                 self._step, self.kinds[0].title, message, _EVERY_UPDATE, "built_at"
             )
         return None
+
+    def _misfit(self) -> Finding | None:
+        """The same, for a schedule that is stepped as it should be, and has the wrong length."""
+        if "pace" not in self._began or not self._counted[0]:
+            return None
+        story = schedule_length.ran_the_rest(self._began, self._changes)
+        sampled, steps = self._pace()
+        if story is None and abs(steps - sampled) <= 1:
+            updates = int(self._step - self._began["first_step"] + 1)
+            story = schedule_length.too_long(self._began, updates, self._rate)
+        return self._telling(self._step, story) if story else None
 
     def _slow_finding(self, ending: str) -> Finding:
         began, (updates, steps) = self._began, self._pace()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from itertools import islice
 from typing import Any
@@ -9,8 +10,12 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from pulsegrad._private.schedule_lengths import lengths_of
 from pulsegrad._private.schedulers import rates_ahead
 from pulsegrad._util.source import user_line
+from pulsegrad.capture.measure.repetition.batches import training_stream
+from pulsegrad.capture.measure.start.saved_schedules import SavedSchedules
+from pulsegrad.capture.moments.loaders import Loaders
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
 from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.moments.tap import Tap, Wires
@@ -79,7 +84,7 @@ class Schedule(Measurement):
 
     name = "the schedule"
     when = When.EVERY_STEP
-    taps = (Schedulers,)
+    taps = (Schedulers, SavedSchedules, Loaders)
 
     def __init__(self, run: MeasuredRun) -> None:
         super().__init__(run)
@@ -127,6 +132,21 @@ class Schedule(Measurement):
         if is_resumed and scheduler.last_epoch <= max(1, len(update.passes)):
             following = next(rates_ahead(scheduler), None)
             data |= {} if following is None else {"next_rate": following}
+        elif scheduler.last_epoch <= max(1, len(update.passes)):
+            data |= self._plan(scheduler, len(update.passes))
+
+    def _plan(self, scheduler: Any, passes: int) -> Data:
+        """The lengths of a schedule that begins now, and the numbers that may explain them."""
+        lengths = lengths_of(scheduler)
+        data: Data = {"warm_up": lengths.warm_up, "length": lengths.whole}
+        stream = training_stream(self.run.tap(Loaders))
+        if stream and stream.rows and (indices := stream.batches[0].indices):
+            data["data_rows"] = stream.rows
+            data["rows_per_update"] = len(indices) * passes * self.model.sharding.ranks
+        saved = self.run.tap(SavedSchedules).like(scheduler, self.model.index.all_modules)
+        if saved and 1 < saved.steps < (lengths.whole or math.inf):
+            data |= {"saved_count": saved.steps, "weights_loaded_at": saved.source}
+        return data | ({"awaits_end": True} if any(lengths) else {})
 
     def _report(self, step: Step, scheduler: Any, rate: float) -> None:
         data = self._data | {f"rate_{place}": value for place, value in enumerate(self._rates, 1)}
