@@ -156,14 +156,15 @@ class RepeatedBatches(EventDetector):
 
 
 class DataReplayed(EventDetector):
-    """A resumed job whose data starts from the top again."""
+    """A resumed job whose data starts from the top again, or too near it."""
 
     kinds = (
         Kind(
             "data_replayed",
-            "A resumed job reads the same first batches as an earlier part of it.",
+            "A resumed job reads batches that an earlier part of it has read.",
             title="The resumed job replays its data",
-            signal="Exact: its first 5 batches equal those of one of the 4 latest stored parts.",
+            signal="Exact: its first 5 batches equal those of one of the 4 latest stored parts. "
+            "Or both read the data in order, and it begins well before the place that was reached.",
             look_alikes="An earlier part that is known to have read the whole data set.",
             remedy="Save the data's position with the checkpoint (the sampler's epoch and offset, "
             "or the generator's state) and restore it, or put the step number in the data's seed.",
@@ -173,7 +174,18 @@ class DataReplayed(EventDetector):
     )
     example_events = (Event(125, "data_replayed", (), {"run": "4191c57c", "steps": 120}),)
 
-    def describe(self, event: Event, model: ModelInfo) -> str:
+    def describe(self, event: Event, model: ModelInfo) -> str | dict[str, str]:
+        if "place" in event.data:
+            message = (
+                f"It begins {float(event.data['place']):.1%} of the way into its data, but run "
+                f"{event.data['run']} had read on to {float(event.data['due']):.1%}. So the data "
+                f"of {count(int(event.data['steps']), 'step')} comes again."
+            )
+            advice = (
+                "Resume the data at steps times batches accumulated times rows of a batch, over "
+                "all ranks. Better, save the data's own position with the checkpoint."
+            )
+            return {"message": message, "advice": advice}
         return (
             f"The first 5 batches are those that run {event.data['run']} began with, whose "
             f"{count(int(event.data['steps']), 'step')} the model has already had."

@@ -14,6 +14,8 @@ from pulsegrad.window import Event, Window
 KIND = "data_replayed"
 _MOST_PARTS = 4
 _NEARLY_ALL = 0.9
+_FAR_BACK = 0.1
+"""Of the earlier part's steps. A loader that reads ahead, or a skipped batch, explains less."""
 
 
 def _first_batches(window: Window) -> Event | None:
@@ -40,6 +42,25 @@ def _is_replay(own: Event, earlier: Event, steps: int) -> bool:
     return False
 
 
+def _rewind(own: Event, earlier: Event, part: JobPart) -> dict[str, str | float] | None:
+    """The evidence, if the run begins among the data that the part before it has read."""
+    keys = "place_measure", "place_per_step"
+    reads_alike = all(key in own.data and own.data[key] == earlier.data.get(key) for key in keys)
+    counts_steps = earlier.step == part.first_step + STEPS - 1 and own.step == part.kept + STEPS
+    if not (reads_alike and counts_steps):
+        return None
+    start, pace = float(earlier.data["place"]), float(earlier.data["place_per_step"])
+    steps = part.kept - part.first_step + 1
+    place, due = float(own.data["place"]), start + steps * pace
+    repeated = round((due - place) / pace)
+    if due >= float(earlier.data["place_limit"]):
+        return None
+    # A run that begins where that part began may have a new order, or another shard.
+    if not max(STEPS, _FAR_BACK * steps) <= repeated <= steps - 2:
+        return None
+    return {"run": part.id, "steps": repeated, "place": place, "due": due}
+
+
 def _verdict(run: Run, own: Event) -> list[Event]:
     def status(outcome: str, why: str = "") -> Event:
         return Event(own.step, "check", (), {"kind": KIND, "status": outcome, "why": why})
@@ -56,6 +77,9 @@ def _verdict(run: Run, own: Event) -> list[Event]:
         if _is_replay(own, earlier, steps):
             since = own.step - STEPS + 1
             data: dict[str, str | float] = {"run": part.id, "steps": steps, "since": since}
+            return [status("passed"), Event(own.step, KIND, (), data)]
+        if rewind := _rewind(own, earlier, part):
+            data = rewind | {"since": own.step - STEPS + 1}
             return [status("passed"), Event(own.step, KIND, (), data)]
     return [status("passed")]
 

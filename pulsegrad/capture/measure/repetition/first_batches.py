@@ -8,6 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from pulsegrad.capture.measure.repetition import batches
+from pulsegrad.capture.measure.repetition.data_place import Place, course_of, place_of
 from pulsegrad.capture.moments.loaders import Loaders, Stream
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
 from pulsegrad.capture.moments.step import Step
@@ -55,6 +56,7 @@ class FirstBatches(Measurement):
         self._prints: dict[str, list[str]] = {"inputs": [], "loaded": [], "indices": []}
         """One for each step, filled in by the worker."""
         self._first_position: tuple[object, int] | None = None
+        self._places: list[Place | None] = []
 
     def finish(self, step: Step) -> None:
         inputs = batches.inputs_of(step.calls)
@@ -68,6 +70,9 @@ class FirstBatches(Measurement):
             if labels and (indices := stream.batches[-1].indices):
                 self._note(step, "indices", [*batches.samples(labels), indices])
         self._first_position = self._first_position or _position(stream, inputs)
+        latest = batches.inputs_of(step.calls[-1:])
+        given = _largest(latest) if latest else None
+        self._places.append(place_of(stream, given, self.model.sharding.ranks))
         if step.count >= STEPS:
             self.when = When.NEVER
             self._report(step, stream, inputs, fields)
@@ -83,7 +88,7 @@ class FirstBatches(Measurement):
         inputs: Mapping[str, Tensor],
         fields: Mapping[str, Tensor],
     ) -> None:
-        facts: dict[str, str | float] = {}
+        facts = course_of(self._places)
         if stream and stream.shard:
             facts["shard"], facts["shards"] = stream.shard
         if (share := self._share_per_step(stream, inputs, fields)) is not None:
