@@ -94,8 +94,8 @@ class BatchLeak(EventDetector):
             "batch_leak",
             "One example's output depends on the other examples in its batch.",
             title="Examples in a batch read each other",
-            signal="Deep checks only: the other rows are changed, and the first and last row's "
-            "outputs are compared.",
+            signal="Hidden features are divided by a mean, a norm or the like of the whole batch. "
+            "Deep checks change the other rows, and compare the first and last row's outputs.",
             look_alikes="Batch norm, mixtures of experts, and models of graphs or sets.",
             remedy="Look there for a softmax over dimension 0, or a view or reshape where a "
             "transpose is needed.",
@@ -103,9 +103,23 @@ class BatchLeak(EventDetector):
             explains=("loss_plateau", "overfitting", "future_leak"),
         ),
     )
-    example_events = (Event(2, "batch_leak", ("rnn",), {"change": 0.2, "rows_in_batch": 32}),)
+    example_events = (
+        Event(2, "batch_leak", ("rnn",), {"change": 0.2, "rows_in_batch": 32}),
+        Event(2, "batch_leak", (), {"statistic": "mean", "rows_in_batch": 32}),
+    )
 
     def describe(self, event: Event, model: ModelInfo) -> Mapping[str, Any]:
+        if statistic := event.data.get("statistic"):
+            message = (
+                f"Features are divided by a {statistic} that is taken over all "
+                f"{int(event.data['rows_in_batch'])} examples of the batch, so an example's output "
+                f"changes with the batch that it is in.{_place(event, model)}"
+            )
+            advice = (
+                f"Take the {statistic} for each example: give it every dim but 0, and keepdim=True. "
+                "If the batch's is meant, use a batch norm, which keeps it for evaluation."
+            )
+            return {"message": message, "advice": advice}
         message = (
             f"Changing the other rows of a batch of {int(event.data['rows_in_batch'])} moves a "
             f"row's output by {float(event.data['change']):.2%}.{_place(event, model)}"

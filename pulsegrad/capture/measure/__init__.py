@@ -9,8 +9,11 @@ from pulsegrad.capture.measure.carried_gradients import CarriedGradients
 from pulsegrad.capture.measure.copies.stale_copies import StaleCopies
 from pulsegrad.capture.measure.cut_gradients import CutGradients
 from pulsegrad.capture.measure.data.batch_rows import BatchRows
+from pulsegrad.capture.measure.data.batch_statistics import BatchStatistics
+from pulsegrad.capture.measure.data.chat_template import ChatTemplate
 from pulsegrad.capture.measure.data.classes import Classes
 from pulsegrad.capture.measure.data.input_scale import InputScale
+from pulsegrad.capture.measure.data.kl_balance import KlBalance
 from pulsegrad.capture.measure.data.leaks import Leaks
 from pulsegrad.capture.measure.data.loss_inputs import LossInputs
 from pulsegrad.capture.measure.data.tokens import Tokens
@@ -73,6 +76,9 @@ MEASUREMENTS: tuple[type[Measurement], ...] = (
     LinearStack,
     Tokens,
     Leaks,
+    BatchStatistics,
+    KlBalance,
+    ChatTemplate,
     Unoptimized,
     EvalMode,
     CutGradients,

@@ -84,6 +84,11 @@ def pick_each(tensors: Sequence[Tensor]) -> list[Tensor]:
     return tensors_in(gathered(pieces))
 
 
+def pick_columns(table: Tensor, most: int) -> Tensor:
+    """A copy of the same few columns each time, for any table of this width."""
+    return table.index_select(1, _places(table.shape[1], most, table.device))
+
+
 def likeness(tensor: Tensor) -> tuple[type, torch.Size, torch.dtype, torch.device]:
     """Equal for tensors that can be stacked."""
     return type(tensor), tensor.shape, tensor.dtype, tensor.device

@@ -31,7 +31,7 @@ from pulsegrad.capture.moments.step import Step
 _KINDS = FUTURE, PACKING, BATCH = "future_leak", "packing_leak", "batch_leak"
 _STEPS = (2, 8)
 """Layers that start at zero have come to life by the second of these."""
-_GRAPH_ARGUMENTS = re.compile(r"edge|adj|neighbo|graph|laplacian|support")
+GRAPH_ARGUMENTS = re.compile(r"edge|adj|neighbo|graph|laplacian|support")
 _MIXING_ROLES = ("attention", "recurrent")
 
 
@@ -194,7 +194,7 @@ class Leaks(Measurement):
             self.run.not_applicable(step, "a batch has fewer than three rows", BATCH)
             return
         rows = main.shape[axis]
-        if self.model.has_rival or probe.is_routed or any(map(_GRAPH_ARGUMENTS.search, tensors)):
+        if self.model.has_rival or probe.is_routed or any(map(GRAPH_ARGUMENTS.search, tensors)):
             self.run.not_applicable(step, "rows of this model may meet by design", BATCH)
             return
 

@@ -32,6 +32,7 @@ _ARGUMENTS = {
     "nllloss": _CLASS_LOSS,
     "softmax": "input dim",
     "logsoftmax": "input dim",
+    "normalize": "input p dim",
     "pad": "input pad mode value",
     "scaleddotproductattention": "query key value attn_mask dropout_p is_causal",
     "multiheadattentionforward": (
