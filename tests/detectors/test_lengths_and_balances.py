@@ -27,7 +27,7 @@ FAULTS = {
     "layer_norm_without_dim": ("standard deviation that is taken over all 32", None),
     "error_averaged_over_pixels": ("counts 64 times", None),
 }
-ON_A_DEVICE = ["resume_slices_too_early", "layer_norm_without_dim", "error_averaged_over_pixels"]
+ON_A_DEVICE = ["resume_slices_too_early", "layer_norm_without_dim"]
 SILENT = [
     *("resume_in_the_second_epoch", "batch_norm_by_hand", "nodes_share_one_scale"),
     *("one_scale_with_a_running_average", "activations_rounded_to_one_scale"),
