@@ -66,8 +66,6 @@ class SavedSchedules(Tap):
     def like(self, scheduler: Any, modules: Container[int]) -> SavedSchedule | None:
         """The latest with this scheduler's settings, whose weights went to one of these ids."""
         settings = settings_in(vars(scheduler))
-        found: list[SavedSchedule] = list(self._found)
-        for saved in reversed(found):
-            if settings and saved.settings == settings and id(saved.module()) in modules:
-                return saved
-        return None
+        own = [saved for saved in list(self._found) if id(saved.module()) in modules]
+        alike = [saved for saved in own if saved.settings == settings]
+        return alike[-1] if settings and alike else None
