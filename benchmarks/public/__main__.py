@@ -30,7 +30,7 @@ CAUSES = {
     "slower_in_lightning": {"scheduler_out_of_step"},
     "two_rank_retriever": {"same_data_on_ranks"},
     "two_rank_undertrained": {"gradients_not_reduced", "replica_divergence"},
-    "vae_samples_all_alike": set(),
+    "vae_samples_all_alike": {"posterior_collapse"},
     "validation_score_mismatch": {"dropout_in_eval"},
     "worse_one_at_a_time": {"batch_leak"},
 }

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
 import pulsegrad as pug
 from pulsegrad.capture.step.queue import RoutineSteps, StepQueue
@@ -95,3 +96,21 @@ def test_ctrl_c_just_after_a_routine_update_loses_no_step(monkeypatch):
         optimizer.zero_grad()
         train(5, model, optimizer=optimizer)
     assert list(pug.load().window().steps) == list(range(1, 51))
+
+
+@pytest.mark.parametrize(("growth", "is_followed"), [(3.0, True), (1.0, False)])
+def test_attention_logits_that_multiply_between_samples_are_sampled_again(
+    growth, is_followed, device
+):
+    torch.manual_seed(0)
+    model = nn.MultiheadAttention(8, 1, batch_first=True).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+    x = torch.randn(2, 6, 8, device=device) * 10
+    with pug.init(detectors=[]) as session:
+        for step in range(1, 12):
+            keys = x * (growth if step >= 5 else 1)
+            model(x, keys, x)[0].mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            session.flush(10)
+    assert (7 in [step.number for step in pug.load().window().samples]) == is_followed

@@ -288,7 +288,11 @@ def principal_parts_move_to_adapters():
 @healthy("start")
 def llama_cast_to_bf16_on_long_rows():
     """The frequencies are cast with the model, and the angles are still worked out in float32."""
-    on_text(llama(num_hidden_layers=1).bfloat16(), rows=1, length=LONG)
+    model = llama(num_hidden_layers=1).bfloat16()
+    for name, parameter in model.named_parameters():
+        if "norm" in name:  # In bfloat16, a gain of 1 really would lose its updates.
+            parameter.requires_grad_(False)
+    on_text(model, rows=1, length=LONG)
 
 
 @healthy("start")

@@ -25,6 +25,8 @@ _HIDDEN = Note(
     "attention",
     "attention logits are not observed, as happens under checkpointing or with a custom kernel",
 )
+_LARGE, _MULTIPLIED = 20.0, 2.5
+"""Healthy logits may pass the first, but seldom grow by the second between two samples."""
 
 
 def _largest_logit(query: Tensor, keys: Tensor, scale: float | Tensor) -> Tensor:
@@ -95,6 +97,8 @@ class AttentionLogits(Measurement):
     """Records ``attn_logit_max``."""
 
     name = "attention logits"
+    _previous: tuple[int, float] | None = None
+    """The count of the latest sample, and its largest logit."""
 
     def forward_graph(self, step: Step, graph: LossGraph) -> None:
         assert step.trace is not None
@@ -108,13 +112,20 @@ class AttentionLogits(Measurement):
 
     def finish(self, step: Step) -> None:
         found = step.part(_Logits)
-        names = [name for name, _ in found]
+        names, count = [name for name, _ in found], step.count
 
         def work(numbers: StepValues, logits: Floats) -> None:
             largest: dict[str, float] = {}
             for name, logit in zip(names, logits.tolist(), strict=True):
                 largest[name] = max(logit, largest.get(name, 0.0))
             numbers.column("attn_logit_max", list(largest), list(largest.values()))
+            self._follow_growth(count, max(largest.values()))
 
         if names and step.trace:
             step.deferred.defer(work, [logit for _, logit in found])
+
+    def _follow_growth(self, count: int, logit: float) -> None:
+        """While large logits multiply from one sample to the next, samples get no rarer."""
+        previous, self._previous = self._previous, (count, logit)
+        if previous and logit > max(_LARGE, _MULTIPLIED * previous[1]):
+            self.run.sample_by(2 * count - previous[0])

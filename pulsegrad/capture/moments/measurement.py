@@ -54,6 +54,8 @@ class MeasuredRun:
     """Takes the events of moments after which no step may follow, such as a last evaluation."""
     add_config: Callable[[Mapping[str, object]], None] = field(kw_only=True)
     """Records settings that were observed. Those that the user has stated come first."""
+    sample_by: Callable[[int], None] = field(kw_only=True)
+    """Asks for one sample, at the step with this ``count``. Any thread may call it."""
     _checks: dict[str, tuple[str, str]] = field(default_factory=dict)
 
     def tap(self, cls: type[AnyTap]) -> AnyTap:

@@ -109,7 +109,12 @@ class StepRecorder:
         self._ended = 0.0
         shared = self.model, settings, plans, taps, run.probes(), run.note, run.fail
         self.measurements = Measurements(
-            MeasuredRun(*shared, self.request_sample, add_config=run.observed)
+            MeasuredRun(
+                *shared,
+                self.request_sample,
+                add_config=run.observed,
+                sample_by=self._schedule.promise,
+            )
         )
         self.bad_steps = self.measurements.get(BadSteps)
         self._objective = self.measurements.get(Objective)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import time
 
@@ -29,6 +30,7 @@ class Schedule:
         self._every, self._budget = every, budget
         self._next = self._claimed = FIRST[-1]
         self._extra: set[int] = set()
+        self._promised = math.inf
         self._calm_until = self._pressing = 0
         self._pause = 16
         self._costs: list[float] = []
@@ -40,6 +42,9 @@ class Schedule:
         """Whether this step is to be sampled."""
         if self._every:
             return count == 1 or count % self._every == 0 or count in self._extra
+        if count >= self._promised:
+            self._promised = math.inf
+            return True
         if count <= FIRST[-1] and count in FIRST:
             return (
                 count not in _SPARE or min(self._costs, default=0) < _CHEAP or count in self._extra
@@ -51,6 +56,10 @@ class Schedule:
         elif count > self._claimed + 2 * _LONGEST:  # That sample was given up.
             self._claimed = count
         return count == self._claimed or count in self._extra
+
+    def promise(self, count: int) -> None:
+        """Sample this step, or the next one if it has passed. Any thread may call this."""
+        self._promised, self.soonest = min(self._promised, count), 0
 
     def alarm(self, count: int, pressing: bool = False) -> bool:
         """Something looks wrong at this step. Unless that is getting common, take a closer look."""
@@ -78,6 +87,6 @@ class Schedule:
             interval = min(max(whole / allowed, _SHORTEST), _LONGEST)
             self._next = count + round(interval * self._jitter.uniform(0.8, 1.2))
         self._last = count, wall, cpu
-        if not self._every:
+        if not self._every and self._promised == math.inf:
             planned = (*FIRST, *_TINY_TOO, *self._extra)
             self.soonest = min([self._next, *(step for step in planned if step > count)])
