@@ -63,6 +63,7 @@ HISTOGRAMS = {
 }
 
 EVENTS = {
+    "data_course_left": "The run no longer reads its data as its first steps did, as in a new epoch.",
     "first_batches": (
         "Hashes of the first 5 steps' data: the model's `inputs`, the `loaded` batches, and their "
         "`indices` with their labels. Other ranks and resumed runs are compared with them."

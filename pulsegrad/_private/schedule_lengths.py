@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 import time
-from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
-from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch.optim.lr_scheduler import LRScheduler
 
-from pulsegrad._private.schedulers import only_computes, parts_of
+from pulsegrad._private.formulas import is_formula
+from pulsegrad._private.schedulers import parts_of
 
 _FURTHEST = 10**8
 _STRIDE = 1.2
@@ -22,8 +18,6 @@ _MOST_SECONDS = 0.02
 """Of CPU time. A lambda that loops up to its count would take longer."""
 _FLOOR = 0.2
 """A decay ends under this share of its peak."""
-_DEEPEST = 4
-_PLAIN = (int, float, str, bool, type(None))
 
 
 class Lengths(NamedTuple):
@@ -31,26 +25,6 @@ class Lengths(NamedTuple):
 
     warm_up: int = 0
     whole: int = 0
-
-
-def _is_inert(value: Any, depth: int = 0) -> bool:
-    """Whether a formula can do no more with this value than read it, or compute."""
-    if type(value) in _PLAIN or value is math or value is np:
-        return True
-    if isinstance(value, BuiltinFunctionType):
-        return value.__module__ == "math"
-    if type(value) in (Namespace, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
-        return True
-    if type(value) in (list, tuple, dict):
-        items = value.values() if isinstance(value, dict) else value
-        return depth < _DEEPEST and all(_is_inert(item, depth + 1) for item in items)
-    if isinstance(value, partial):
-        return _is_inert([value.func, *value.args, *value.keywords.values()], depth)
-    if not isinstance(value, FunctionType) or not only_computes(value):
-        return False
-    named = [value.__globals__.get(name) for name in value.__code__.co_names]
-    named += [cell.cell_contents for cell in value.__closure__ or ()]
-    return _is_inert([*named, *(value.__defaults__ or ())], depth)
 
 
 def _first_count(holds: Callable[[int], bool], start: int) -> int | None:
@@ -113,7 +87,7 @@ def lengths_of(scheduler: Any) -> Lengths:
             return Lengths(whole=int(scheduler.total_iters))
         if kind == "SequentialLR":
             return _of_sequence(scheduler)
-        if kind == "LambdaLR" and _is_inert(scheduler.lr_lambdas[0]):
+        if kind == "LambdaLR" and is_formula(scheduler.lr_lambdas[0]):
             with np.errstate(all="ignore"):
                 return _of_formula(scheduler.lr_lambdas[0])
     except Exception:  # The formula is slow or refuses, or a length is no finite number.

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import dis
 from collections.abc import Iterator
-from functools import partial
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-_WRITES = {"STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "YIELD_VALUE"}
-_EFFECTS = {"next", "print", "append", "pop", "random", "item", "step", "open", "info", "write"}
+from pulsegrad._private.formulas import is_formula
+
 _PLAIN = (int, float, str, bool, type(None))
-_DEEPEST = 4
 
 
 class _Unsafe(Exception):
@@ -23,23 +20,6 @@ class _Unsafe(Exception):
 def parts_of(scheduler: object) -> list[Any]:
     """The schedulers that this one runs in turn."""
     return list(vars(scheduler).get("_schedulers", ()))
-
-
-def only_computes(function: Any, depth: int = 0) -> bool:
-    """Whether a function, and each that it names, is seen to write to nothing."""
-    if isinstance(function, partial):
-        return only_computes(function.func, depth)
-    if not isinstance(function, FunctionType) or depth > _DEEPEST:
-        return False
-    code = function.__code__
-    for operation in dis.get_instructions(code):
-        is_outer = operation.opname == "STORE_DEREF" and operation.argval in code.co_freevars
-        if is_outer or operation.opname in _WRITES:
-            return False
-    named = [function.__globals__.get(name) for name in code.co_names]
-    named += [cell.cell_contents for cell in function.__closure__ or ()]
-    called = [item for item in named if isinstance(item, FunctionType | partial)]
-    return _EFFECTS.isdisjoint(code.co_names) and all(only_computes(f, depth + 1) for f in called)
 
 
 def _copy(value: Any, optimizer: Any) -> Any:
@@ -54,11 +34,9 @@ def _copy(value: Any, optimizer: Any) -> Any:
         own = {key: item for key, item in vars(value).items() if key not in ("optimizer", "step")}
         vars(twin).update(_copy(own, optimizer), optimizer=optimizer)
         is_torchs = type(value).__module__ == LRScheduler.__module__
-        if is_torchs or (
-            type(value).step is LRScheduler.step and only_computes(type(value).get_lr)
-        ):
+        if is_torchs or (type(value).step is LRScheduler.step and is_formula(twin.get_lr)):
             return twin
-    elif not isinstance(value, ModuleType) and only_computes(value):
+    elif is_formula(value):
         return value
     raise _Unsafe
 

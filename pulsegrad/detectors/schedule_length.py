@@ -107,7 +107,8 @@ def ran_the_rest(began: Began, changes: int) -> Story | None:
     if "saved_count" not in began or not began.get("length"):
         return None
     left = int(began["length"] - began["saved_count"])
-    if left <= _SLACK or changes + 1 != left:
+    repeats = left >= _FEWEST_UPDATES  # A warm-up may hold its peak for a step.
+    if left <= _SLACK or not left - 1 - repeats <= changes < left:
         return None
     message = f"{_left_behind(began)} The run took just the {left:,} steps that were left."
     advice = "On resuming, load the optimizer's and the scheduler's state as well as the weights."

@@ -22,13 +22,24 @@ def _first_batches(window: Window) -> Event | None:
     return next((event for event in window.events if event.name == "first_batches"), None)
 
 
-def _of_part(run: Run, part: JobPart) -> Event | None:
+def _stored(run: Run, part: JobPart) -> StoredRun:
     assert run.dir is not None
+    return StoredRun(listing.find(run.dir.parent.parent, part.id, read_only=True).folder)
+
+
+def _of_part(run: Run, part: JobPart) -> Event | None:
     with suppress(StoreError):
-        stored = StoredRun(listing.find(run.dir.parent.parent, part.id, read_only=True).folder)
         span = part.first_step, part.first_step + STEPS
-        return _first_batches(stored.window(*span, tables=False))
+        return _first_batches(_stored(run, part).window(*span, tables=False))
     return None
+
+
+def _kept_its_course(run: Run, part: JobPart) -> bool:
+    """Whether the part went through its data at one pace, and never started over."""
+    with suppress(StoreError):
+        events = _stored(run, part).window(tables=False).events
+        return all(event.name != "data_course_left" for event in events)
+    return False
 
 
 def _is_replay(own: Event, earlier: Event, steps: int) -> bool:
@@ -78,7 +89,7 @@ def _verdict(run: Run, own: Event) -> list[Event]:
             since = own.step - STEPS + 1
             data: dict[str, str | float] = {"run": part.id, "steps": steps, "since": since}
             return [status("passed"), Event(own.step, KIND, (), data)]
-        if rewind := _rewind(own, earlier, part):
+        if (rewind := _rewind(own, earlier, part)) and _kept_its_course(run, part):
             data = rewind | {"since": own.step - STEPS + 1}
             return [status("passed"), Event(own.step, KIND, (), data)]
     return [status("passed")]

@@ -121,10 +121,31 @@ def _is_of_the_same_features(scaling: _Scaling) -> bool:
     return has_layer and not near_scaled.isdisjoint(behind[:_NEARBY])
 
 
+def _is_centred(scaled: Op) -> bool:
+    """A hand-written batch norm may apply its gain before it divides."""
+    parts = scaled.trained_inputs if scaled.name == "mul" else [scaled]
+    return any(part.name == "sub" for part in parts)
+
+
+def _is_noise(op: Op, result: Op) -> bool:
+    """Whether it is untrained values times one number, such as the signal's power."""
+    scales = op.trained_inputs if op.name == "mul" and op is not result else []
+    return len(scales) == 1 and scales[0].size == 1
+
+
+def _in_words(statistic: Op) -> str:
+    is_of_squares = statistic.first is not None and statistic.first.name == "pow"
+    name = _STATISTICS[statistic.name]
+    return f"{name} of squares" if is_of_squares and name in ("mean", "sum") else name
+
+
 def _gets_noise(result: Op, features: list[Op]) -> bool:
     """A transmitter's power is limited over the batch, and then the channel adds its noise."""
-    sums = (op for op in features if op.name == "add" and len(op.trained_inputs) == 1)
-    return any(result in islice(walk(op.trained_inputs), 2) for op in sums)
+    for op in features:
+        signals = [part for part in op.trained_inputs if not _is_noise(part, result)]
+        if op.name == "add" and len(signals) == 1 and result in islice(walk(signals), 2):
+            return True
+    return False
 
 
 def batch_divisor(features: list[Op], rows: int) -> Divisor | None:
@@ -139,8 +160,8 @@ def batch_divisor(features: list[Op], rows: int) -> Divisor | None:
         if statistic in undone or not _spans_the_rows(statistic, rows):
             continue
         is_scalar = statistic.size == 1
-        if not is_scalar and (statistic.name in _CENTRED or scaled.name == "sub"):
+        if not is_scalar and (statistic.name in _CENTRED or _is_centred(scaled)):
             continue
         if _is_of_the_same_features(scaling) and not _gets_noise(result, features):
-            return Divisor(_STATISTICS[statistic.name], statistic, is_scalar)
+            return Divisor(_in_words(statistic), statistic, is_scalar)
     return None

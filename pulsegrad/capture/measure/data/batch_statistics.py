@@ -35,7 +35,8 @@ def _may_be_meant(module: nn.Module) -> bool:
     if cls.__module__.startswith("torch.nn."):
         return False
     methods = [item for item in vars(cls).values() if isinstance(item, FunctionType)]
-    has_modes = any("training" in method.__code__.co_names for method in methods)
+    names = [method.__code__.co_names for method in methods]
+    has_modes = any("training" in used and "dropout" not in used for used in names)
     has_buffers = next(module.buffers(recurse=False), None) is not None
     return has_modes or has_buffers or bool(_MEANT_BY_NAME.search(cls.__name__))
 
@@ -84,9 +85,9 @@ class BatchStatistics(Measurement):
         last_layers = [op for op in near_the_loss(roots) if op.name in LAYERS and op.shape]
         if not any(op.shape[0] % rows == 0 for op in last_layers):
             return False
-        streams = self.run.tap(Loaders).streams()
-        if any(len(batch.indices or ()) == rows for stream in streams for batch in stream.batches):
-            return True
+        streams = [stream for stream in self.run.tap(Loaders).streams() if stream.has_indices]
+        if sizes := {len(batch.indices or ()) for stream in streams for batch in stream.batches}:
+            return rows in sizes
         return divisor.is_scalar and _rows_stay_apart(roots, features, divisor, rows)
 
     def _report(self, step: Step, divisor: Divisor, rows: int) -> None:

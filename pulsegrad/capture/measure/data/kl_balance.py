@@ -30,6 +30,10 @@ _USUAL_BETA = 4.5
 """Up to 4, a weight is a choice, and no slip in how the terms are reduced."""
 _NOTHING, _SOMETHING = 0.05, 0.2
 """Shares of the data's variance that the reconstructions explain."""
+_MISREAD = -0.25
+"""An empty code explains about 0. Far under that, the error is of another target, or in other units."""
+_STEADY = 0.99
+"""A weight under this share of the one before is being annealed."""
 _NEEDED = 2
 _MEAN = 1
 _NO_VAE = "the loss is not just a reconstruction from a sampled code and its KL term"
@@ -44,6 +48,8 @@ class _Reading(NamedTuple):
     is_binary: bool
     is_mean: bool
     since: int
+    is_guessed: bool
+    """Whether the model's input was taken for the target, as it is for a hand-written error."""
 
 
 class _Pass:
@@ -71,7 +77,7 @@ class _Pass:
 def _targets_and_misses(error: Op, step: Step) -> tuple[Tensor, Tensor] | None:
     """What is to be reconstructed, and by how much each value is missed."""
     given, targets = error.saved("self"), error.saved("target")
-    if given is None:
+    if given is None or any(error.saved(name) is not None for name in ("weight", "pos_weight")):
         return None
     if error.name == "pow":
         inputs = (tensor for call in step.calls for tensor in call.tensors().values())
@@ -102,6 +108,7 @@ class _Judge:
 
     def __init__(self) -> None:
         self._streak = 0
+        self._weight = 0.0
 
     def see(self, reading: _Reading, numbers: StepValues, *arrays: Floats) -> None:
         """Judge one pass."""
@@ -113,11 +120,14 @@ class _Judge:
         explained = 1 - np.square(misses).mean() / variance
         weight = 2 * of_squares[0] / of_error[0]
         bearable = _bearable_weight(targets, reading)
-        if weight > max(_USUAL_BETA, _MARGIN * bearable) and explained < _NOTHING:
+        is_falling, self._weight = weight < _STEADY * self._weight, weight
+        is_heavy = weight > max(_USUAL_BETA, _MARGIN * bearable) and not is_falling
+        is_misread = reading.is_guessed and explained < _MISREAD
+        if is_heavy and explained < _NOTHING and not is_misread:
             self._streak += 1
         elif self._streak < _NEEDED:
             self._streak = 0
-        elif explained > _SOMETHING:
+        elif explained > _SOMETHING or weight <= bearable:
             self._streak = 0
             numbers.event(_KIND, (), {"resolved": True})
             return
@@ -180,8 +190,9 @@ class KlBalance(Measurement):
         running.tensors = [pick_columns(table, _MOST_COLUMNS).float() for table in tables]
         is_mean = terms.error.setting("reduction") == _MEAN
         is_binary = terms.error.name.startswith("binary")
+        is_guessed = terms.error.name == "pow"
         rows, width = tables[0].shape
-        running.reading = _Reading(rows, width, is_binary, is_mean, self._since)
+        running.reading = _Reading(rows, width, is_binary, is_mean, self._since, is_guessed)
         running.shared_by = found[0].numel() if is_mean else 1
         running.listen("error", terms.error)
         running.listen("squares", terms.squares)

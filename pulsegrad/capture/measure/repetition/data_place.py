@@ -26,6 +26,8 @@ class Place(NamedTuple):
 
 
 def _place_in_storage(given: Tensor) -> Place | None:
+    if not given.is_contiguous():  # Its rows lie apart, so its offset is no place.
+        return None
     try:
         size = given.untyped_storage().nbytes() // given.itemsize
     except RuntimeError:  # Not every kind of tensor shows its storage.
@@ -65,3 +67,11 @@ def course_of(places: Sequence[Place | None]) -> dict[str, str | float]:
         "place_measure": first.measure,
         "place_limit": first.limit,
     }
+
+
+def is_on_course(places: Sequence[Place | None], count: int, place: Place | None) -> bool:
+    """Whether the step with this count is where the pace of the first steps would lead."""
+    first, second = places[:2]
+    if first is None or second is None or place is None or place.measure != first.measure:
+        return False
+    return place.reached == first.reached + (count - 1) * (second.reached - first.reached)

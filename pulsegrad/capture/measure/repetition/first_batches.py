@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from pulsegrad.capture.measure.repetition import batches
-from pulsegrad.capture.measure.repetition.data_place import Place, course_of, place_of
+from pulsegrad.capture.measure.repetition.data_place import Place, course_of, is_on_course, place_of
 from pulsegrad.capture.moments.loaders import Loaders, Stream
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
 from pulsegrad.capture.moments.step import Step
@@ -57,8 +57,27 @@ class FirstBatches(Measurement):
         """One for each step, filled in by the worker."""
         self._first_position: tuple[object, int] | None = None
         self._places: list[Place | None] = []
+        self._epochs = 0
 
     def finish(self, step: Step) -> None:
+        if step.count <= STEPS:
+            self._look(step)
+        elif step.sampled or self._epochs != self.run.tap(Loaders).epochs:
+            self._follow(step)
+
+    def _place(self, step: Step, stream: Stream | None) -> Place | None:
+        latest = batches.inputs_of(step.calls[-1:])
+        return place_of(stream, _largest(latest) if latest else None, self.model.sharding.ranks)
+
+    def _follow(self, step: Step) -> None:
+        """Once a run has left its first course through the data, its place cannot be worked out."""
+        loaders = self.run.tap(Loaders)
+        self._epochs, place = loaders.epochs, self._place(step, batches.training_stream(loaders))
+        if not is_on_course(self._places, step.count, place):
+            step.event("data_course_left")
+            self.when = When.NEVER
+
+    def _look(self, step: Step) -> None:
         inputs = batches.inputs_of(step.calls)
         stream = batches.training_stream(self.run.tap(Loaders))
         fields = batches.fields_of(stream.batches[-1].data) if stream else {}
@@ -70,11 +89,9 @@ class FirstBatches(Measurement):
             if labels and (indices := stream.batches[-1].indices):
                 self._note(step, "indices", [*batches.samples(labels), indices])
         self._first_position = self._first_position or _position(stream, inputs)
-        latest = batches.inputs_of(step.calls[-1:])
-        given = _largest(latest) if latest else None
-        self._places.append(place_of(stream, given, self.model.sharding.ranks))
+        self._places.append(self._place(step, stream))
         if step.count >= STEPS:
-            self.when = When.NEVER
+            self.when = When.UNLESS_ROUTINE if course_of(self._places) else When.NEVER
             self._report(step, stream, inputs, fields)
 
     def _note(self, step: Step, source: str, values: Sequence[Value]) -> None:

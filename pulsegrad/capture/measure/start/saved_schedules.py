@@ -30,6 +30,8 @@ class SavedSchedule(NamedTuple):
     steps: int
     settings: Mapping[str, Any]
     source: str
+    rates: list[float]
+    """The learning rates that it had reached."""
 
 
 def _states_beside(weights: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -59,8 +61,9 @@ class SavedSchedules(Tap):
         weights = args[1] if len(args) > 1 else kwargs["state_dict"]
         if (state := next(_states_beside(weights), None)) is not None:
             module, source = weakref.ref(args[0]), user_line() or ""
+            rates = [rate for rate in state["_last_lr"] if type(rate) is float]
             self._found.append(
-                SavedSchedule(module, state["last_epoch"], settings_in(state), source)
+                SavedSchedule(module, state["last_epoch"], settings_in(state), source, rates)
             )
 
     def like(self, scheduler: Any, modules: Container[int]) -> SavedSchedule | None:
@@ -68,4 +71,7 @@ class SavedSchedules(Tap):
         settings = settings_in(vars(scheduler))
         own = [saved for saved in list(self._found) if id(saved.module()) in modules]
         alike = [saved for saved in own if saved.settings == settings]
-        return alike[-1] if settings and alike else None
+        if not (settings and alike):
+            return None
+        now = [rate for rate in scheduler.get_last_lr() if type(rate) is float]
+        return None if now == alike[-1].rates else alike[-1]  # Then it goes on by other means.
