@@ -32,7 +32,7 @@ SILENT = [
     *("resume_in_the_second_epoch", "batch_norm_by_hand", "nodes_share_one_scale"),
     *("one_scale_with_a_running_average", "activations_rounded_to_one_scale"),
     *("transmitter_with_a_power_limit", "loss_standardises_over_the_batch"),
-    *("kl_held_at_a_capacity", "decoder_reads_a_condition"),
+    *("kl_held_at_a_capacity", "decoder_reads_a_condition", "resume_after_an_epoch_of_a_part"),
 ]
 NOTED = {
     "first_of_as_many_epochs_as_rows_in_a_batch": "in a warm-up of about 76 steps",

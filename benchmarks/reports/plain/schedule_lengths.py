@@ -183,6 +183,18 @@ def resume_in_the_second_epoch():
 
 
 @healthy("repetition")
+def resume_after_an_epoch_of_a_part():
+    """An epoch reads 24 batches of a larger data set, and the second job goes on where the first was."""
+
+    def epochs():
+        for seed in range(4):
+            order = torch.Generator().manual_seed(seed)
+            yield from islice(DataLoader(digits.dataset(), 8, shuffle=True, generator=order), 24)
+
+    read_in_two_jobs(lambda done: islice(epochs(), done, None), steps=30, accumulate=1)
+
+
+@healthy("repetition")
 def resume_with_a_new_order():
     """Each job shuffles afresh, and starts at its loader's first batch."""
     read_in_two_jobs(lambda done: DataLoader(digits.dataset(), 16, shuffle=True))
