@@ -59,6 +59,9 @@ is_transforming: Callable[[], bool] = _find(
     "torch", "_C._are_functorch_transforms_active", "vmap may switch checks off", lambda: False
 )
 """Whether this thread is inside ``vmap``, ``grad`` or another of ``torch.func``."""
+is_autocasting: Callable[[], bool] = _find(
+    "torch", "_C._is_any_autocast_enabled", "each step costs a little more", lambda: True
+)
 set_grad_enabled: Callable[[bool], object] = _find(
     "torch", "_C._set_grad_enabled", "each step costs a little more", torch.set_grad_enabled
 )

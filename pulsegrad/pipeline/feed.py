@@ -91,6 +91,11 @@ class Feed:
             self._services.automatic(self._settings, {x.name for x in self._workers})
         )
 
+    @property
+    def binds(self) -> bool:
+        """Whether any sink follows a tracker's runs."""
+        return any(worker.bind for worker in self._workers)
+
     def bind(self, trainer: object | None) -> Bindings:
         """Ask the sinks which tracker runs are live. On the training thread, after each step."""
         answers = {}

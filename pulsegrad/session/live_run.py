@@ -137,7 +137,7 @@ class LiveRun:
         self.settings, self._plan = plan.settings, plan
         self._resumed = named_run(plan.settings) if self.records else None
         self.feed = Feed(self.runtime.hub, plan, run, self.flush)
-        self.feed.on_finding = self._on_finding
+        self.feed.on_finding, self.binds = self._on_finding, self.feed.binds
         self.feed.add_config(run_info.code_version(), is_observed=True)
         self.inbox = Inbox(self.runtime.bridge, self.feed, self.logbook, lambda: self.last_step)
 
@@ -217,8 +217,12 @@ class LiveRun:
                 Stages(own, self._exchange, sharding, self.note) if sharding.pipeline else own
             )
         if self.records:
-            self.feed.join_trackers()
+            self._join_trackers()
             self.feed.update(artifacts=self.runtime.guard.attach(self.feed.run.dir))
+
+    def _join_trackers(self) -> None:
+        self.feed.join_trackers()
+        self.binds = self.feed.binds
 
     def stepped(self, alarmed: bool) -> None:
         assert self.recorder is not None
@@ -359,7 +363,7 @@ class LiveRun:
             if recorder and (dropped := recorder.queue.dropped):
                 self.note(Note("coverage", "steps", f"{count(dropped, 'step')} could not be kept"))
             if batches:
-                feed.join_trackers()
+                self._join_trackers()
             return not ((self._ranks and self._ranks.waiting) or self._incidents.awaits_ranks)
 
     def _with_link(self, window: Window, bindings: Bindings | None) -> Window:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from functools import cache, partial
-from itertools import chain, compress, product, repeat, starmap
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from pulsegrad._util.codec import dumps
 from pulsegrad._util.text import encodable
 from pulsegrad.records import Finding, ModelInfo, Run
 from pulsegrad.store import paths, schema
-from pulsegrad.window import Floats, Table, Window
+from pulsegrad.window import Floats, Series, Table, Window
 
 _RUN_KEYS = [item.name for item in fields(Run) if item.name not in ("dir", "model", "artifacts")]
 
@@ -140,30 +139,22 @@ class RunWriter:
             known[name] = self._db.execute(query, row).fetchone()[0]
         return known[name]
 
-    def _insert(self, table: str, rows: Iterable[tuple[Any, ...]]) -> None:
+    def _insert(self, table: str, *columns: list[Any]) -> None:
         """Many rows to a statement: each statement trades the GIL with the training thread."""
-        waiting, done = list(rows), 0
+        width, done = len(columns), 0
+        values: list[Any] = [None] * (width * len(columns[0]))
+        for place, column in enumerate(columns):
+            values[place::width] = column
         for size in (192, 48, 16, 8, 4, 2, 1):  # Few sizes, so that the statements stay prepared.
-            while len(waiting) - done >= size:
-                values = list(chain.from_iterable(waiting[done : (done := done + size)]))
-                self._db.execute(_statement(table, len(waiting[0]), size), values)
+            while len(values) - done >= size * width:
+                some = values[done : (done := done + size * width)]
+                self._db.execute(_statement(table, width, size), some)
 
     def _write_window(self, window: Window) -> None:
         many = self._db.executemany
-        self._insert(
-            "steps",
-            zip(window.steps.tolist(), window.times.tolist(), window.sampled.tolist(), strict=True),
-        )
-        self._insert(
-            "run_stats",
-            chain.from_iterable(
-                zip(repeat(encodable(stat)), series.steps.tolist(), _cells(series.values))
-                for stat, series in window.run_stats.items()
-            ),
-        )
-        self._insert(
-            "module_values", chain.from_iterable(starmap(self._rows, window.module_stats.items()))
-        )
+        self._insert("steps", window.steps.tolist(), window.times.tolist(), window.sampled.tolist())
+        self._write_series(window.run_stats)
+        self._write_tables(window.module_stats)
         if window.events:
             many(
                 "INSERT INTO events VALUES (?, ?, ?, ?)",
@@ -178,11 +169,29 @@ class RunWriter:
                 ],
             )
 
-    def _rows(self, stat: str, table: Table) -> Iterable[tuple[Any, ...]]:
-        ids = [self._id("modules", name) for name in table.modules]
-        places = product((self._id("stats", stat),), table.steps.tolist(), ids)
-        cells = zip(places, _cells(table.values.ravel()), strict=True)
-        return [(*place, cell) for place, cell in compress(cells, table.observed.ravel().tolist())]
+    def _write_series(self, stats: Mapping[str, Series]) -> None:
+        names: list[str] = []
+        steps: list[int] = []
+        cells: list[Any] = []
+        for stat, series in stats.items():
+            names += [encodable(stat)] * len(series)
+            steps += series.steps.tolist()
+            cells += _cells(series.values)
+        self._insert("run_stats", names, steps, cells)
+
+    def _write_tables(self, stats: Mapping[str, Table]) -> None:
+        names: list[int] = []
+        steps: list[int] = []
+        modules: list[int] = []
+        cells: list[Any] = []
+        for stat, table in stats.items():
+            ids = [self._id("modules", name) for name in table.modules]
+            rows, columns = table.observed.nonzero()
+            names += [self._id("stats", stat)] * len(rows)
+            steps += table.steps[rows].tolist()
+            modules += map(ids.__getitem__, columns.tolist())
+            cells += _cells(table.values[rows, columns])
+        self._insert("module_values", names, steps, modules, cells)
 
     def _write_finding(self, finding: Finding) -> None:
         row = {key: getattr(finding, key) for key in schema.FINDING_COLUMNS}

@@ -1,6 +1,8 @@
 """Steps reach the worker whole and in order, and sampling keeps to its plan."""
 
 import gc
+from functools import partial
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -84,10 +86,28 @@ def test_no_step_before_the_soonest_is_due(alarms, every):
     assert every or skipped > 1000
 
 
+def test_alarms_that_keep_coming_are_paid_for_with_routine_samples(monkeypatch):
+    def samples(alarm_every):
+        schedule, found = Schedule(None, 0.005), 0
+        for count in range(1, 30_000):
+            clock.perf_counter = clock.process_time = partial(float, count / 1000)
+            if schedule.due(count):
+                found += 1
+                schedule.sampled(count, 0.0005)
+            if count % alarm_every == 0:
+                schedule.alarm(count)
+        return found - 16  # Those of the first 400 steps.
+
+    monkeypatch.setattr("pulsegrad.capture.step.sample_schedule.time", clock := SimpleNamespace())
+    affordable = 0.005 * 30 / 0.003
+    assert samples(alarm_every=10**9) == pytest.approx(affordable, rel=0.1)
+    assert samples(alarm_every=2500) < 1.4 * affordable
+
+
 def test_ctrl_c_just_after_a_routine_update_loses_no_step(monkeypatch):
     bind, model = Feed.bind, mlp()
     optimizer = torch.optim.SGD(model.parameters(), 1e-7)
-    with pug.init(sample_every=1000):
+    with pug.init(sample_every=1000, sinks=["tensorboard"]):
         train(44, model, optimizer=optimizer)
         monkeypatch.setattr(Feed, "bind", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):

@@ -14,6 +14,8 @@ class RunCallbacks(Protocol):
     """The run that a recorder works for. It is called on the training thread."""
 
     settings: Settings
+    binds: bool
+    """Whether any sink follows a tracker's runs. If not, ``bind`` always gives the same."""
 
     @property
     def records(self) -> bool:

@@ -23,6 +23,7 @@ from pulsegrad._private.pytorch import (
     compiled_call,
     foreach_norm,
     graph_task,
+    is_autocasting,
     is_tracing,
     is_transforming,
     sequence_number,
@@ -39,7 +40,7 @@ from pulsegrad.capture.tensors.norms import FEW, TINY, NormGroup, NormPlans, Val
 
 _item = Tensor.item
 _grad = attrgetter("grad")
-_STEPS_AT_ONCE = 8
+_STEPS_AT_ONCE = 16
 """The histories learn from so many steps at once. Python is much quicker in a loop than on a single
 call between two of torch's, when its code has dropped out of the processor's caches."""
 _CPU = torch.device("cpu")
@@ -98,11 +99,12 @@ class FastPath:
         """That shape, once a step has been taken with it."""
         self._module: weakref.ref[nn.Module] | None = None
         """The model, once the full path has shown that its calls are plain."""
-        self._is_over = False
+        self._is_over = self._leads_to_parameters = False
         # Notes on the present step.
         self._call: tuple[Any, ...] | None = None
         self._loss: float | None = None
-        self._leaf: Any = None
+        self._end: graph.Node = None
+        """A node of the model's that the loss leads to."""
         self._nodes: range | None = None
         """Those of the backward pass, unless the full path already knows of that."""
         self._clipping: Clipping | None = None
@@ -149,7 +151,7 @@ class FastPath:
             or not torch.is_grad_enabled()
             or batch_shape(args) != self._batch
             or self.recorder.thread != get_ident()
-            or torch.is_autocast_enabled("cpu")
+            or is_autocasting()
             or graph_task() != -1
             or self._kept.lines.wanted
             or self.recorder.coming.calls
@@ -194,10 +196,16 @@ class FastPath:
             return False
         if self._batch is None and value > self.ceiling:
             return False
-        leaf = graph.first_leaf(node)
-        if id(leaf) not in self.recorder.model.reach or self.recorder.thread != get_ident():
+        if self.recorder.thread != get_ident():
             return False
-        self._loss, self._leaf = value, weakref.ref(leaf)
+        # Once it is known to lead on to a parameter, the walk can end at the model's output.
+        output = self._call[-1] if self._call and self._leads_to_parameters else None
+        stop = output.grad_fn if type(output) is Tensor else None
+        if (end := graph.follow_first_inputs(node, stop)) is not stop:
+            if id(getattr(end, "variable", None)) not in self.recorder.model.reach:
+                return False
+            self._leads_to_parameters = True
+        self._loss, self._end = value, end
         self._nodes = self._kept.spare_pass(value)
         if self._nodes is None:
             self.tell_call()
@@ -268,7 +276,7 @@ class FastPath:
             recorder.bad_steps.routine_step()
         clipped = (clipping.limit, clipping.total) if clipping else (None, None)
         recorder.before_routine_update((self._loss, rate, *clipped, *norms), self._arrangement)
-        self._call = self._loss = self._clipping = None
+        self._call = self._loss = self._end = self._clipping = None
         self._rate, self.served_batch = rate, self._batch
         if len(self._new_norms) >= _STEPS_AT_ONCE:
             self.update_histories()
@@ -290,8 +298,8 @@ class FastPath:
         """Give the full path the call and the pass that this has noted. Returns the clipping."""
         self._is_over = True
         self.tell_call()
-        loss, self._loss = self._loss, None
-        if loss is None or (leaf := self._leaf()) is None:
+        loss, end, self._loss, self._end = self._loss, self._end, None, None
+        if loss is None or (leaf := graph.first_leaf(end)) is None:
             return None
         if self._nodes is None:
             kept = self._kept.take_routine()

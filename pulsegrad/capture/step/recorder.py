@@ -103,6 +103,7 @@ class StepRecorder:
         self._update: Update | None = None
         self._open_row: tuple[tuple[Any, ...], tuple[Any, ...]] | None = None
         """In place of an open step: the fast path's values, and the arrangement of its norms."""
+        self._bindings: Any = None
         self._trained_in_mode = True
         self._alarmed = False
         self._requested = False
@@ -397,7 +398,8 @@ class StepRecorder:
             update.tracked.start(update.optimizer)
         self.measurements.tell("after_update", step, update, applied)
         if len(record.stepped) == 1:
-            record.bind(self.run.bind(self.model.numbering.trainer))
+            self._bindings = self.run.bind(self.model.numbering.trainer)
+            record.bind(self._bindings)
             self._plan_next_step()
         record.add_work(step.deferred)
         if not record.settled and record.stepped.keys() >= self.model.expected:
@@ -416,11 +418,13 @@ class StepRecorder:
         if self._open_row is None:
             return False
         numbering = self.model.numbering
-        bindings, now = self.run.bind(numbering.trainer), time.perf_counter()
+        if self.run.binds:
+            self._bindings = self.run.bind(numbering.trainer)
+        now = time.perf_counter()
         (values, arrangement), self._open_row = self._open_row, None
         row = numbering.last, time.time(), now - self._ended, *values
         self._ended = now
-        self.queue.add_row(row, self.model.index, bindings, arrangement)
+        self.queue.add_row(row, self.model.index, self._bindings, arrangement)
         if plans_next and (self._requested or self.count + 1 >= self._schedule.soonest):
             self._plan_next_step()
         return True

@@ -13,9 +13,11 @@ _TINY_TOO = (160, 250, 300, 400)
 _SPARE = (13, 50, 128)
 _CHEAP = 0.01
 """Once a sample takes longer than this, those of ``_SPARE`` are left out."""
-_ALLOWANCE = 12e-6
-"""Seconds per step that sampling may always take, however short the steps are."""
 _SHORTEST, _LONGEST = 10, 2000
+_FOLLOW_UP, _SHORT_FOLLOW_UP = (1, 2, 4, 10, 25), (1, 4, 12)
+"""So many steps after an alarm are sampled too. The short one still spans a detector's 3 samples."""
+_FREE_ALARMS = 3
+"""Later alarms get the short follow-up, and their samples are paid for with routine ones."""
 _ELSEWHERE, _FIXED = 2.0, 0.002
 """In all, with the hooks, the worker, the detectors and the store, a sample costs this many times
 what its measurements take, and this many seconds more."""
@@ -31,7 +33,7 @@ class Schedule:
         self._next = self._claimed = FIRST[-1]
         self._extra: set[int] = set()
         self._promised = math.inf
-        self._calm_until = self._pressing = 0
+        self._calm_until = self._pressing = self._alarms = 0
         self._pause = 16
         self._costs: list[float] = []
         self._last: tuple[int, float, float] | None = None
@@ -70,7 +72,9 @@ class Schedule:
             16 if count > self._calm_until + 4 * self._pause else min(2 * self._pause, _LONGEST)
         )
         self._calm_until = count + self._pause
-        self._extra = {count + 1, count + 2, count + 4, count + 10, count + 25}
+        self._alarms += 1
+        later = _FOLLOW_UP if pressing or self._alarms <= _FREE_ALARMS else _SHORT_FOLLOW_UP
+        self._extra = {count + steps for steps in later}
         self.soonest = 0
         return True
 
@@ -78,13 +82,15 @@ class Schedule:
         """Stretch the interval so that samples like this one stay within the budget."""
         self._costs = [*self._costs[-2:], cost]
         wall, cpu = time.perf_counter(), time.process_time()
-        # Extra samples are paid from the budget too, so the interval is counted from the last.
         if self._last and count >= FIRST[-1] and (count >= self._next or count in self._extra):
             # Time in which the process only waits earns no samples.
             worked = min(wall - self._last[1], cpu - self._last[2])
-            allowed = max(self._budget * worked / max(1, count - self._last[0]), _ALLOWANCE)
+            allowed = max(self._budget * worked / max(1, count - self._last[0]), 1e-9)
             whole = _ELSEWHERE * min(self._costs) + _FIXED
-            interval = min(max(whole / allowed, _SHORTEST), _LONGEST)
+            interval = max(whole / allowed, _SHORTEST)
+            if count in self._extra and self._alarms > _FREE_ALARMS:
+                interval += max(0, self._next - count)
+            interval = min(interval, _LONGEST)
             self._next = count + round(interval * self._jitter.uniform(0.8, 1.2))
         self._last = count, wall, cpu
         if not self._every and self._promised == math.inf:

@@ -49,15 +49,21 @@ def is_leaf(node: Node) -> bool:
     return type(node).__name__ == _LEAF
 
 
-def first_leaf(node: Node) -> Tensor | None:
-    """One tensor that will get a gradient, found by following first inputs. The quickest walk."""
-    while edges := node.next_functions:
-        for node, _ in edges:
-            if node is not None:
+def follow_first_inputs(node: Node, stop: Node | None = None) -> Node:
+    """Where the quickest walk ends: at ``stop``, or at a node that has no inputs."""
+    while node is not stop:
+        for following, _ in node.next_functions:
+            if following is not None:
+                node = following
                 break
         else:
-            return None
-    return getattr(node, "variable", None)
+            break
+    return node
+
+
+def first_leaf(node: Node) -> Tensor | None:
+    """One tensor that will get a gradient, found by that walk."""
+    return getattr(follow_first_inputs(node), "variable", None)
 
 
 def leaves(roots: Sequence[Node]) -> Iterator[Tensor]:
