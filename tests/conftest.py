@@ -38,7 +38,11 @@ def stack_of_a_script():
     def is_the_tests(frame):
         return not frame.f_globals.get("__name__", "").startswith("_pytest.")
 
-    with mock.patch.object(callers, "_callers", lambda: [*takewhile(is_the_tests, whole_stack())]):
+    def up_to_the_test():
+        # This frame is left out: it would form a cycle with its caller, which keeps them all alive.
+        return list(takewhile(is_the_tests, whole_stack()[1:]))
+
+    with mock.patch.object(callers, "_callers", up_to_the_test):
         yield
 
 

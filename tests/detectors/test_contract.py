@@ -64,11 +64,12 @@ def test_each_kind_has_its_detectors_name_a_title_and_a_remedy(detector):
 CURED = (
     *("eos_masked", "packed_examples_read_each_other", "warmup_per_epoch", "target_never_synced"),
     *("checkpoint_redraws_dropout", "resumed_with_the_same_seed", "accum_mean_of_means"),
-    *("debugging_break_left_in", "rotary_in_bf16"),
+    *("debugging_break_left_in", "rotary_in_bf16", "error_averaged_over_pixels"),
 )
 """Without their faults, these trainings give most checks something to look at."""
 OUT_OF_REACH = {
     *("gradients_not_reduced", "replica_divergence", "same_data_on_ranks"),  # They take ranks.
+    "chat_template_unused",  # It takes TRL, with which test_lengths_and_balances.py judges it.
     *("not_optimized", "resume_jump", "skipped_update", "stale_autocast"),
 }
 """The kinds that none of those trainings has as passed on its checklist."""
