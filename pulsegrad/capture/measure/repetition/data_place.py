@@ -26,9 +26,10 @@ class Place(NamedTuple):
 
 
 def _place_in_storage(given: Tensor) -> Place | None:
-    if not given.is_contiguous():  # Its rows lie apart, so its offset is no place.
-        return None
     try:
+        # Rows that lie far apart are cut from parallel streams, so their offset is no place.
+        if given.dim() and len(given) * given.stride(0) > 2 * given.numel():
+            return None
         size = given.untyped_storage().nbytes() // given.itemsize
     except RuntimeError:  # Not every kind of tensor shows its storage.
         return None
