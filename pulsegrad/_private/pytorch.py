@@ -141,7 +141,7 @@ compiled_call: Callable[[torch.nn.Module], object] = attrgetter("_compiled_call_
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether a call of the module runs compiled code."""
     wrapper = CompiledModule is not None and isinstance(module, CompiledModule)
-    return wrapper or vars(module).get("_compiled_call_impl") is not None
+    return wrapper or compiled_call(module) is not None
 
 
 def running_eagerly() -> AbstractContextManager[Any]:

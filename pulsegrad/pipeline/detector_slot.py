@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pulsegrad._util.globs import matches
+from pulsegrad.detectors.base import EventDetector
 from pulsegrad.parts import Detector
 from pulsegrad.pipeline.findings import Ledger
 from pulsegrad.records import Finding, Kind
@@ -40,6 +41,11 @@ class Slot:
     def __post_init__(self) -> None:
         if self.mute and hasattr(self.detector, "muted"):
             self.detector.muted = self.mute
+
+    @property
+    def reads_only_events(self) -> bool:
+        """Whether a window without events can tell it nothing."""
+        return getattr(self.detector.observe, "__func__", None) is EventDetector.observe
 
     def observe(self, window: Window) -> list[Finding]:
         """Its findings for this window. Raises whatever it does, or if it breaks the contract."""

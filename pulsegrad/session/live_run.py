@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
-from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -28,17 +26,17 @@ from pulsegrad.capture.windows.totals import StepTotals, events_of
 from pulsegrad.config.settings import Settings
 from pulsegrad.crash import Guard
 from pulsegrad.crash.exits import Ending, judge, write_traceback
-from pulsegrad.errors import StoreError, TrainingStopped
+from pulsegrad.errors import StoreError
 from pulsegrad.parts import Probe
 from pulsegrad.pipeline.feed import Bindings, Feed
 from pulsegrad.pipeline.services import RunParts, SharedServices
 from pulsegrad.pipeline.sink_worker import SinkWorker
 from pulsegrad.records import Finding, Kind, ModelInfo, Note, Run, Severity, Status
-from pulsegrad.report.verdict import account, brief
 from pulsegrad.session import run_info
 from pulsegrad.session.bridge import Bridge, Inbox
 from pulsegrad.session.check_stop import CheckStop
 from pulsegrad.session.incident_log import IncidentLog
+from pulsegrad.session.reactions import Reactions
 from pulsegrad.session.replayed_data import with_replay_check
 from pulsegrad.session.resuming import Seam, mark, named_run, tracker_runs, was_trained
 from pulsegrad.session.trials import Lifetime
@@ -47,26 +45,11 @@ from pulsegrad.session.worker import Worker
 from pulsegrad.store import evidence, paths
 from pulsegrad.window import Event, Window
 
-_LEAD_SECONDS = 2.0
-"""How far ahead a stop is announced, so that every rank hears of it in time."""
-_ANSWER_SECONDS = 30.0
-"""For so long a rank waits to hear from rank 0 whether a bad step stops training."""
 _NO_LOSS = Note(
     "coverage",
     "loss",
     "the loss is not observed: no call of backward() on a loss was seen for this model",
 )
-
-
-def _account(finding: Finding) -> str:
-    return f"{brief(finding)}. {account(finding)} {finding.advice}".strip()
-
-
-def _stops(settings: Settings, finding: Finding) -> bool:
-    """Whether a finding reaches ``stop_on``."""
-    if isinstance(settings.stop_on, str):
-        return finding.severity.rank >= Severity(settings.stop_on).rank
-    return finding.kind in settings.stop_kinds
 
 
 def _selection_note(settings: Settings, model: ModelInfo) -> Note | None:
@@ -103,10 +86,7 @@ class RunHost(Protocol):
 
 
 class LiveRun:
-    """One run while it trains: turns its recorder's steps into windows, and gives those to its feed.
-
-    It also raises ``TrainingStopped`` when a finding reaches ``stop_on``.
-    """
+    """One run while it trains: turns its recorder's steps into windows, and gives those to its feed."""
 
     def __init__(self, runtime: RunHost, plan: RunParts, run: Run, lifetime: Lifetime) -> None:
         self.runtime, self.lifetime = runtime, lifetime
@@ -120,15 +100,9 @@ class LiveRun:
         self._own_evidence: dict[str, str] | None = None
         self._fetcher, self._summer = Fetcher(self.note), StepTotals(self.fail)
         self._incidents = IncidentLog(self.note)
-        self._to_tell: deque[Finding] = deque(maxlen=256)
-        """Findings that ``on_finding`` has yet to be called with."""
-        self._told: dict[str, Severity] = {}
         self._exchange: RankChannel | None = None
         self._ranks: Leader | Follower | Stages | None = None
-        self._stop: tuple[str, Finding] | None = None
-        self._stopped = self._has_loss = self._awaits_end = False
-        self._step_seconds = math.inf
-        """The usual step time of its quickest batch of steps."""
+        self._has_loss = self._awaits_end = False
         self._lock = threading.RLock()
         self.configure(plan, run)
 
@@ -138,6 +112,7 @@ class LiveRun:
         self._resumed = named_run(plan.settings) if self.records else None
         self.feed = Feed(self.runtime.hub, plan, run, self.flush)
         self.feed.on_finding, self.binds = self._on_finding, self.feed.binds
+        self.reactions = Reactions(plan.settings, self.feed, self.runtime.guard, self.flush)
         self.feed.add_config(run_info.code_version(), is_observed=True)
         self.inbox = Inbox(self.runtime.bridge, self.feed, self.logbook, lambda: self.last_step)
 
@@ -216,6 +191,7 @@ class LiveRun:
             self._ranks = (
                 Stages(own, self._exchange, sharding, self.note) if sharding.pipeline else own
             )
+        self.reactions.begin(self.last_step, self._exchange)
         if self.records:
             self._join_trackers()
             self.feed.update(artifacts=self.runtime.guard.attach(self.feed.run.dir))
@@ -236,77 +212,23 @@ class LiveRun:
         if CheckStop.active:
             CheckStop.active.stepped(self.recorder.count)
         if self.settings.on_finding:
-            if (alarmed or self.recorder.bad_steps.take_news()) and self.records:
-                self.flush(5.0, lanes=())
-            self.call_back()
-        if self.settings.stop_on and not self._stopped:
-            self._maybe_stop(alarmed)
-
-    def call_back(self) -> None:
-        """Give ``on_finding`` the findings that are new. What it raises is the user's own."""
-        while self._to_tell and self.settings.on_finding:
-            told = self._to_tell.popleft()
-            self.settings.on_finding(next((f for f in self.feed.findings if f.id == told.id), told))
+            has_news = alarmed or self.recorder.bad_steps.take_news()
+            self.reactions.call_back(await_detectors=has_news and self.records)
+        if self.settings.stop_on:
+            self.reactions.stop_if_due(self.last_step, self.recorder.count, alarmed)
 
     def before_damage(self, error: str | None) -> Exception | None:
-        if self._stopped and not error:
-            return None
-        self.flush(5.0, lanes=())
-        kind = self._stop and self._stop[1].id
-        finding = next((f for f in self.feed.findings if f.id == (kind or "skipped_update")), None)
-        message = error or (_account(finding) if finding and kind else "")
-        if self._exchange and not error:
-            assert self.recorder is not None
-            topic = str(self.recorder.count)
-            message = self._exchange.agree(default_store(), topic, message, _ANSWER_SECONDS)
-        if not message:
-            return None
-        self._stopped = True
-        self.call_back()
-        self.runtime.guard.save_trace()
-        self.flush(5.0)
-        return TrainingStopped(
-            f"PulseGrad stopped training after step {self.last_step}: {message} "
-            "That step's update was not made.",
-            finding,
-        )
-
-    def _maybe_stop(self, alarmed: bool) -> None:
-        if alarmed and self._exchange is None:
-            self.flush(5.0, lanes=())
-        message, finding = self._stop or (None, None)
-        if self._exchange and self._exchange.alive:
-            agreed = self._exchange.stop
-            message = agreed[1] if agreed and self.last_step >= agreed[0] else None
-        if message:
-            self._stopped = True
-            self.runtime.guard.save_trace()
-            self.flush(5.0)
-            raise TrainingStopped(
-                f"PulseGrad stopped training after step {self.last_step}: {message}", finding
-            )
+        assert self.recorder is not None
+        return self.reactions.before_damage(self.last_step, self.recorder.count, error)
 
     def _on_finding(self, finding: Finding) -> None:
+        self.reactions.hear(finding)
         if finding.resolved:
-            self._told.pop(finding.id, None)
             return
-        if self.settings.on_finding and self._told.get(finding.id) is not finding.severity:
-            self._told[finding.id] = finding.severity
-            self._to_tell.append(finding)
         if self.recorder and finding.severity is not Severity.INFO:
             self.recorder.request_sample()
         if finding.severity is Severity.CRITICAL and finding.caused_by is None:
             self.runtime.guard.want_trace(finding.id)
-        if not self._stop and _stops(self.settings, finding):
-            self._stop = _account(finding), finding
-            if self._exchange:
-                self._exchange.proposal = self._proposal
-
-    def _proposal(self) -> tuple[int, str]:
-        assert self.recorder and self._stop
-        mean = (self.last_time - self.first_time) / self.recorder.count  # It takes in any pauses.
-        lead = _LEAD_SECONDS / max(min(mean, self._step_seconds), 1e-4)
-        return self.last_step + max(3, round(lead)), self._stop[0]
 
     # The worker's side.
 
@@ -393,8 +315,7 @@ class LiveRun:
         self._awaits_end |= any("awaits_end" in event.data for event in window.events)
         times = window.series("step_time").values
         self.trained += float(times.sum())
-        if self._exchange and len(times):
-            self._step_seconds = min(self._step_seconds, float(np.median(times)))
+        self.reactions.see_step_times(times)
         self._has_loss = self._has_loss or len(window.series("loss")) > 0
         if not self._has_loss and self.feed.run.steps + len(window) >= 3:
             self.note(_NO_LOSS)

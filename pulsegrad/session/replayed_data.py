@@ -37,8 +37,7 @@ def _of_part(run: Run, part: JobPart) -> Event | None:
 def _kept_its_course(run: Run, part: JobPart) -> bool:
     """Whether the part went through its data at one pace, and never started over."""
     with suppress(StoreError):
-        events = _stored(run, part).window(tables=False).events
-        return all(event.name != "data_course_left" for event in events)
+        return not _stored(run, part).has_event("data_course_left")
     return False
 
 

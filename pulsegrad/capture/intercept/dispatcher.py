@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -155,8 +156,12 @@ class Dispatcher:
     def _guarded(self, work: Callable[..., T], *arguments: Any) -> T | None:
         if not self.on or pause.depth:
             return None
-        began, enabled = perf_counter(), torch.is_grad_enabled()
+        began, enabled, collects = perf_counter(), torch.is_grad_enabled(), gc.isenabled()
         try:
+            # Our short-lived objects would set off garbage collections, which a bare loop hardly
+            # has. A full one walks all that the process has imported, while other ranks wait.
+            if collects:
+                gc.disable()
             with self.lock:
                 pytorch.set_grad_enabled(False)
                 if self._shortcut.path:
@@ -169,8 +174,10 @@ class Dispatcher:
             self._interrupted()
             raise
         finally:
-            # Neither of these runs Python code, in which Ctrl-C could strike.
+            # None of these runs Python code, in which Ctrl-C could strike.
             pause.depth = 0
+            if collects:
+                gc.enable()
             pytorch.set_grad_enabled(enabled)
             self._seconds += perf_counter() - began
 

@@ -6,10 +6,10 @@ from torch import nn
 
 from pulsegrad.capture.measure.data.eager import Operations
 from pulsegrad.capture.measure.data.operations import (
-    CONVOLUTIONS,
-    LINEAR,
+    LAYERS,
     RESHAPES,
     SELECTIONS,
+    WEIGHTS,
     Op,
     near_the_loss,
     past,
@@ -21,9 +21,7 @@ from pulsegrad.capture.moments.measurement import Measurement, When
 from pulsegrad.capture.moments.step import Step
 
 _KIND = "no_activation"
-_LAYERS = LINEAR | CONVOLUTIONS
-_WEIGHTS = {"accumulategrad", "input"}
-_STRAIGHT = SELECTIONS | _WEIGHTS | {"add", "mean", "sum", "pad", "asstrided", "dropout"}
+_STRAIGHT = SELECTIONS | WEIGHTS | {"add", "mean", "sum", "pad", "asstrided", "dropout"}
 _STRAIGHT_FAMILIES = "batchnorm", "avgpool", "nativedropout"
 
 
@@ -31,10 +29,10 @@ def _is_straight(op: Op, has_dropout: bool) -> bool:
     """Whether its result is an affine function of its data, once training is over."""
     if op.name == "mul":  # On the CPU, dropout is a product with a mask.
         return has_dropout and len(op.trained_inputs) == 1
-    if op.name not in _LAYERS:
+    if op.name not in LAYERS:
         return op.name in _STRAIGHT or any(word in op.name for word in _STRAIGHT_FAMILIES)
     weights = (past(other, RESHAPES) for other in op.trained_inputs if other is not op.first)
-    return all(weight is not None and weight.name in _WEIGHTS for weight in weights)
+    return all(weight is not None and weight.name in WEIGHTS for weight in weights)
 
 
 def _stacked_layers(last: Op, has_dropout: bool) -> int:
@@ -51,7 +49,7 @@ def _stacked_layers(last: Op, has_dropout: bool) -> int:
 
 def _layer_before(layer: Op) -> Op | None:
     data = [layer.first] if layer.first is not None and layer.first.needs_grad else []
-    return next((op for op in walk(data) if op.name in _LAYERS), None)
+    return next((op for op in walk(data) if op.name in LAYERS), None)
 
 
 class LinearStack(Measurement):
@@ -71,7 +69,7 @@ class LinearStack(Measurement):
         )
         with Operations(loss, self.run.tap(TracedGraphs)) as roots:
             near = near_the_loss(roots)
-            last = [op for op in near if op.name in _LAYERS]
+            last = [op for op in near if op.name in LAYERS]
             layers = _stacked_layers(last[0], has_dropout) if len(last) == 1 else 0
             is_hidden = any(op.name == "compiledfunction" for op in near)
         if is_hidden:

@@ -425,7 +425,9 @@ class StepRecorder:
         row = numbering.last, time.time(), now - self._ended, *values
         self._ended = now
         self.queue.add_row(row, self.model.index, self._bindings, arrangement)
-        if plans_next and (self._requested or self.count + 1 >= self._schedule.soonest):
+        schedule, coming = self._schedule, self.count + 1
+        may_be_due = coming >= schedule.soonest or coming >= schedule.promised
+        if plans_next and (self._requested or may_be_due):
             self._plan_next_step()
         return True
 

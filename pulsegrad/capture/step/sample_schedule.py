@@ -28,11 +28,12 @@ class Schedule:
 
     def __init__(self, every: int | None, budget: float) -> None:
         self.soonest = 0
-        """No step before this one is due."""
+        """No step before this one is due, unless it has been promised."""
         self._every, self._budget = every, budget
         self._next = self._claimed = FIRST[-1]
         self._extra: set[int] = set()
-        self._promised = math.inf
+        self.promised = math.inf
+        """The step that a measurement has asked for."""
         self._calm_until = self._pressing = self._alarms = 0
         self._pause = 16
         self._costs: list[float] = []
@@ -44,8 +45,8 @@ class Schedule:
         """Whether this step is to be sampled."""
         if self._every:
             return count == 1 or count % self._every == 0 or count in self._extra
-        if count >= self._promised:
-            self._promised = math.inf
+        if count >= self.promised:
+            self.promised = math.inf
             return True
         if count <= FIRST[-1] and count in FIRST:
             return (
@@ -61,7 +62,7 @@ class Schedule:
 
     def promise(self, count: int) -> None:
         """Sample this step, or the next one if it has passed. Any thread may call this."""
-        self._promised, self.soonest = min(self._promised, count), 0
+        self.promised = min(self.promised, count)
 
     def alarm(self, count: int, pressing: bool = False) -> bool:
         """Something looks wrong at this step. Unless that is getting common, take a closer look."""
@@ -93,6 +94,6 @@ class Schedule:
             interval = min(interval, _LONGEST)
             self._next = count + round(interval * self._jitter.uniform(0.8, 1.2))
         self._last = count, wall, cpu
-        if not self._every and self._promised == math.inf:
+        if not self._every:
             planned = (*FIRST, *_TINY_TOO, *self._extra)
             self.soonest = min([self._next, *(step for step in planned if step > count)])

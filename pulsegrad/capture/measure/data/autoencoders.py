@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pulsegrad.capture.measure.data.operations import CONVOLUTIONS, LINEAR, RESHAPES, Op, past, walk
+from pulsegrad.capture.measure.data.operations import (
+    LAYERS,
+    RESHAPES,
+    Op,
+    past,
+    walk,
+)
 
-_LAYERS = LINEAR | CONVOLUTIONS
 _ERRORS = ("mseloss", "binarycrossentropy", "binarycrossentropywithlogits")
 _STANDARDISING = RESHAPES | {"sub", "div", "expand"}
 _SUMS = RESHAPES | {"add", "sub", "rsub", "neg", "sum", "mean", "expand"}
@@ -51,9 +56,9 @@ def _reads_more_than_the_code(error: Op, code: Op, encoder: set[Op]) -> bool:
     for op in walk([error], lambda op: op is not code):
         if op is code:
             continue
-        starts_anew = op.name == "embedding" or (op.name in _LAYERS and op.first is None)
+        starts_anew = op.name == "embedding" or (op.name in LAYERS and op.first is None)
         takes_data = op.name in ("cat", "stack", "add") and None in op.inputs
-        if starts_anew or takes_data or (op.name in _LAYERS and op in encoder):
+        if starts_anew or takes_data or (op.name in LAYERS and op in encoder):
             return True
     return False
 
@@ -71,7 +76,7 @@ def terms_of(roots: list[Op]) -> Terms | None:
                 continue
             encoder = set(walk([code]))
             others = walk(roots, lambda op: op is not error and op not in encoder)  # noqa: B023
-            has_third_term = any(op.name in _LAYERS and op not in encoder for op in others)
+            has_third_term = any(op.name in LAYERS and op not in encoder for op in others)
             if not has_third_term and not _reads_more_than_the_code(error, code, encoder):
                 return Terms(error, square)
     return None

@@ -6,10 +6,15 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from pulsegrad.capture.measure.data.operations import CONVOLUTIONS, LINEAR, RESHAPES, Op, past, walk
+from pulsegrad.capture.measure.data.operations import (
+    LAYERS,
+    RESHAPES,
+    WEIGHTS,
+    Op,
+    past,
+    walk,
+)
 
-LAYERS = LINEAR | CONVOLUTIONS
-_WEIGHTS = {"accumulategrad", "input"}
 _STATISTICS = {
     "mean": "mean",
     "sum": "sum",
@@ -43,7 +48,7 @@ def _has_trained_weight(op: Op) -> bool:
     if op.name not in LAYERS:
         return False
     others = [past(other, RESHAPES) for other in op.trained_inputs if other is not op.first]
-    return bool(others) and all(other is not None and other.name in _WEIGHTS for other in others)
+    return bool(others) and all(other is not None and other.name in WEIGHTS for other in others)
 
 
 def hidden_features(roots: list[Op]) -> list[Op]:

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 
 from pulsegrad._private import pytorch
 from pulsegrad.capture.measure.data.batch_divisors import (
-    LAYERS,
     Divisor,
     batch_divisor,
     hidden_features,
 )
 from pulsegrad.capture.measure.data.eager import Operations
 from pulsegrad.capture.measure.data.leaks import BATCH, GRAPH_ARGUMENTS
-from pulsegrad.capture.measure.data.operations import Op, near_the_loss, walk
+from pulsegrad.capture.measure.data.operations import LAYERS, Op, near_the_loss, walk
 from pulsegrad.capture.measure.data.traced import TracedGraphs
 from pulsegrad.capture.moments.loaders import Loaders
 from pulsegrad.capture.moments.loss_graph import LossGraph

@@ -11,8 +11,7 @@ from pulsegrad.capture.measure.data.broadcasts import broadcast_in
 from pulsegrad.capture.measure.data.eager import Operations
 from pulsegrad.capture.measure.data.loss_lines import Noting, note_lines_after
 from pulsegrad.capture.measure.data.operations import (
-    CONVOLUTIONS,
-    LINEAR,
+    LAYERS,
     RESHAPES,
     Op,
     near_the_loss,
@@ -28,7 +27,6 @@ from pulsegrad.capture.tensors.nested import first_tensor
 _KINDS = "double_softmax", "wrong_loss_input", "loss_broadcast"
 _MOST_PASSES = 2
 _MEANS = (1, "mean", None)
-_SCORES = LINEAR | CONVOLUTIONS
 _SUMS = {"sum", "mean"}
 
 
@@ -51,7 +49,7 @@ def _into_nll(op: Op, is_only_loss: bool) -> Mismatch | None:
     if fed.name in ("softmax", "sigmoid"):
         return Mismatch("nll", fed.name, fed)
     # Picking out a logit is also how attacks and value functions use this loss.
-    if fed.name in _SCORES and is_only_loss and op.setting("reduction") in _MEANS:
+    if fed.name in LAYERS and is_only_loss and op.setting("reduction") in _MEANS:
         return Mismatch("nll", "logits", fed)
     if fed.name != "logsoftmax":
         return None
@@ -101,7 +99,7 @@ def _modules(step: Step, op: Op) -> list[str]:
     timeline, modules = step.trace.timeline, step.trace.index.info.by_name
     number = pytorch.node_number(op.node)
     inside, layer = timeline.inside(number), timeline.layer_before(number)
-    if inside and op.name in _SCORES:
+    if inside and op.name in LAYERS:
         return [inside]
     own = inside if inside and modules[inside].role == "activation" else None
     return [name for name in (own, layer) if name]

@@ -18,6 +18,9 @@ RESHAPES = frozenset(
 SELECTIONS = RESHAPES | {"slice", "select"}
 LINEAR = frozenset({"linear", "addmm", "mm"})
 CONVOLUTIONS = frozenset({"convolution", "conv1d", "conv2d", "conv3d"})
+LAYERS = LINEAR | CONVOLUTIONS
+WEIGHTS = frozenset({"accumulategrad", "input"})
+"""A parameter, in an eager graph and in a compiled one."""
 SOFTMAXES = frozenset({"softmax", "safesoftmax"})
 
 
@@ -89,6 +92,5 @@ def walk(roots: Sequence[Op], enters: Callable[[Op], bool] = lambda op: True) ->
 
 def near_the_loss(roots: Sequence[Op], most: int = 400) -> list[Op]:
     """The operations between the model's last layers and the loss."""
-    layers = LINEAR | CONVOLUTIONS
-    nearest = walk(roots, lambda op: op.name not in layers)
+    nearest = walk(roots, lambda op: op.name not in LAYERS)
     return [op for _, op in zip(range(most), nearest, strict=False)]

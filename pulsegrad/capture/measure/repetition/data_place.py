@@ -43,20 +43,21 @@ def place_of(stream: Stream | None, given: Tensor | None, ranks: int) -> Place |
     indices = stream.batches[-1].indices
     if not (indices and stream.rows):
         return None
-    if len(indices) > 2 and _strides(indices) in ({1}, {ranks}):
+    if len(indices) > 2 and strides_of(indices) in ({1}, {ranks}):
         return Place(f"indices of {stream.rows}", indices[0], stream.rows)
     handed = stream.epoch.handed * len(indices) * ranks
     return Place(f"rows of {stream.rows}", handed, stream.rows)
 
 
-def _strides(numbers: Sequence[int]) -> set[int]:
+def strides_of(numbers: Sequence[int]) -> set[int]:
+    """The differences between neighbours."""
     return {later - earlier for earlier, later in pairwise(numbers)}
 
 
 def course_of(places: Sequence[Place | None]) -> dict[str, str | float]:
     """The first step's place and the pace, as shares of the data. Empty unless the pace is even."""
     known = [place for place in places if place is not None]
-    strides = _strides([place.reached for place in known])
+    strides = strides_of([place.reached for place in known])
     if len(known) < len(places) or len({place.measure for place in known}) != 1:
         return {}
     if len(strides) != 1 or (stride := strides.pop()) <= 0:

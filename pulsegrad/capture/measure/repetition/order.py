@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pulsegrad.capture.measure.repetition import batches
+from pulsegrad.capture.measure.repetition.data_place import strides_of
 from pulsegrad.capture.moments.loaders import Loaders
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
 from pulsegrad.capture.moments.step import Step
@@ -91,8 +91,7 @@ class Unshuffled(Measurement):
         if self._looks >= _MOST_LOOKS:
             self.when = When.NEVER
         if stream := batches.training_stream(self.run.tap(Loaders)):
-            indices = stream.batches[-1].indices or []
-            strides = {later - earlier for earlier, later in pairwise(indices)}
+            strides = strides_of(stream.batches[-1].indices or [])
             if stream.shuffles or len(strides) > 1 or min(strides, default=1) < 1:
                 self.run.checked(step, "unshuffled")
                 self.when = When.NEVER
