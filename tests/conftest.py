@@ -127,12 +127,24 @@ def standin():
         yield device
 
 
-@pytest.fixture(params=["cpu", "standin"])
+@pytest.fixture
 def device(request):
-    """Runs the test on the CPU and on the stand-in accelerator."""
+    """Runs the test on the CPU, on the stand-in accelerator, and on a GPU if there is one."""
     import torch
 
-    return request.getfixturevalue("standin") if request.param == "standin" else torch.device("cpu")
+    if request.param == "standin":
+        return request.getfixturevalue("standin")
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+def pytest_generate_tests(metafunc):
+    from tests.helpers import DEVICES
+
+    chosen = [
+        mark.kwargs.get("indirect") for mark in metafunc.definition.iter_markers("parametrize")
+    ]
+    if "device" in metafunc.fixturenames and ["device"] not in chosen:
+        metafunc.parametrize("device", DEVICES, indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)

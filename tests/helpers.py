@@ -23,6 +23,7 @@ from tests import warm
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+DEVICES = ["cpu", "standin"] + ["cuda"] * (torch.cuda.device_count() > 0)
 STACK_LIBRARIES = Path(sys.prefix, "stacks")
 """DeepSpeed and Keras are kept off the path: Accelerate would import DeepSpeed in every test."""
 

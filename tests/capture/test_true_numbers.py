@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import pulsegrad as pug
 from benchmarks.standin import waits
 from tests.capture.setups import STEPS, Truth, on
 from tests.capture.stack_setups import SETUPS
-from tests.helpers import stored_runs, warnings_of
+from tests.helpers import DEVICES, stored_runs, warnings_of
 
 KNOWN_WAITS = {
     "bf16_masters": 8,  # Once, to pair the copies with the weights.
@@ -28,6 +29,8 @@ KNOWN_WAITS = {
 }
 """How often PulseGrad makes training wait for a device. In every other set-up it never does."""
 
+CUDA_WAIT = "called a synchronizing CUDA operation"
+
 
 class Outcome(NamedTuple):
     truth: Truth
@@ -37,6 +40,16 @@ class Outcome(NamedTuple):
     waits: int
 
 
+@contextmanager
+def warning_of_waits(device):
+    """A GPU does not count waits as the stand-in does, but torch can warn of each."""
+    with ExitStack() as undo:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("warn")
+            undo.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield
+
+
 def outcome(name, device):
     torch.compiler.reset()
     counters.clear()
@@ -44,13 +57,14 @@ def outcome(name, device):
     random.seed(0)
     np.random.seed(0)
     truth, waits_before = Truth(), waits()
-    with on(device), warnings.catch_warnings(record=True) as said:
+    with on(device), warnings.catch_warnings(record=True) as said, warning_of_waits(device):
         warnings.simplefilter("always")
         models = SETUPS[name](truth)
-    waited = waits() - waits_before
+    waited = waits() - waits_before + sum(CUDA_WAIT in str(item.message) for item in said)
     state = [tensor.clone() for model in models for tensor in model.state_dict().values()]
     assert {tensor.device for tensor in state} == {device}
     state += [torch.standin.get_rng_state()] if hasattr(torch, "standin") else []
+    state += [torch.cuda.get_rng_state()] if device.type == "cuda" else []
     state += [torch.get_rng_state(), torch.tensor([random.random(), np.random.rand()])]
     graphs = counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
     return Outcome(truth, state, graphs, {str(item.message) for item in said}, waited)
@@ -66,7 +80,7 @@ def cases():
         if "muon" in name and not hasattr(torch.optim, "Muon"):
             continue
         # Inductor generates no code for the stand-in.
-        for device in ["cpu"] if "inductor" in name else ["cpu", "standin"]:
+        for device in [d for d in DEVICES if d != "standin" or "inductor" not in name]:
             for sample_every in (None, 1):
                 is_quick = (device, sample_every) == ("cpu", None) and not is_slow
                 marks = [] if is_quick else [pytest.mark.slow]

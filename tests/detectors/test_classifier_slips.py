@@ -17,9 +17,7 @@ def headlines(name, **how):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*FAULTS, "sorted_by_class"])
 def test_the_cause_is_the_only_headline(name, device):
-    assert headlines(name, device="cpu" if device.type == "cpu" else "standin") == [
-        CASES[name].kind
-    ]
+    assert headlines(name, device=device.type) == [CASES[name].kind]
 
 
 @pytest.mark.slow

@@ -3,9 +3,11 @@
 import copy
 import gc
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,6 @@ from torch import nn
 import pulsegrad as pug
 from pulsegrad.capture.tensors import norms
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 LOOP = """
 import torch, pulsegrad as pug
 from torch import nn
@@ -171,3 +172,91 @@ def test_a_sampled_step_adds_little_to_peak_memory():
         peaks.append(torch.cuda.max_memory_allocated())
     assert "attn_logit_max" in pug.load().module_stats()
     assert peaks[1] - peaks[0] < 32 << 20
+
+
+@pytest.mark.parametrize(
+    "kernel", ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"]
+)
+def test_attention_logits_are_read_from_each_kernel(kernel):
+    class Attention(nn.Linear):
+        def forward(self, x):
+            self.heads = heads = super().forward(x).unflatten(2, (2, 64)).transpose(1, 2)
+            return F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+    model = nn.Sequential(Attention(8, 128)).cuda().bfloat16()
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    x = torch.randn(2, 16, 8, device="cuda", dtype=torch.bfloat16)
+    chosen = nn.attention.sdpa_kernel(getattr(nn.attention.SDPBackend, kernel))
+    with pug.init(sample_every=1), chosen:
+        for _ in range(3):
+            model(x).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    heads = model[0].heads.detach().double()
+    largest = (heads @ heads.mT).abs().max().item() / 8
+    assert pug.load().table("attn_logit_max").values[-1, 0] == pytest.approx(largest, rel=1e-2)
+
+
+def test_numbers_are_true_on_a_stream_of_the_users():
+    model, stream = network(), torch.cuda.Stream()
+    model[0].weight.register_hook(lambda _: torch.cuda._sleep(10**8))
+    torch.cuda.synchronize()
+    with pug.init(sample_every=3), torch.cuda.stream(stream):
+        truth = fit(model, 30)
+    torch.cuda.synchronize()
+    np.testing.assert_allclose(pug.load().series("grad_norm").values, truth[:, 1].cpu(), rtol=1e-4)
+
+
+def test_a_whole_step_can_be_captured_as_a_graph():
+    ends = []
+    for disabled in (True, False):
+        torch.manual_seed(0)
+        model, x = nn.Linear(8, 8).cuda(), torch.randn(4, 8, device="cuda")
+        optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
+
+        def step(model=model, x=x, optimizer=optimizer):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with pug.init(disabled=disabled):
+            with torch.cuda.stream(stream):
+                for _ in range(3):
+                    step()
+            with torch.cuda.graph(graph):
+                step()
+                time.sleep(1)  # The worker wakes meanwhile.
+            for _ in range(5):
+                graph.replay()
+        ends.append(model.weight)
+    assert torch.equal(*ends)
+    assert "cuda graph" in {note.subject for note in pug.load().run.notes}
+
+
+def test_running_out_of_memory_leaves_a_summary():
+    done = in_a_new_process("""
+        pug.init()
+        fit(5)
+        torch.empty(1 << 40, device="cuda")
+    """)
+    assert "OutOfMemoryError" in done.stderr
+    run = pug.load()
+    assert run.run.status == "crashed"
+    assert any(
+        "CUDA memory summary" in Path(path).read_text() for path in run.run.artifacts.values()
+    )
+
+
+def test_an_abort_leaves_its_trace():
+    done = in_a_new_process("""
+        import ctypes
+        pug.init(profile=True)
+        fit(20)
+        ctypes.CDLL(None).abort()
+    """)
+    assert done.returncode == -signal.SIGABRT, done.stderr
+    run = pug.load()
+    assert run.run.status == "aborted"
+    assert "aten::embedding" in Path(run.run.artifacts["trace"]).read_text()
