@@ -87,7 +87,7 @@ def pulsegrad_run_started(run: Run, binding: object) -> None:
 def pulsegrad_stats(run: Run, window: Window, binding: object) -> None:
     """Take the next steps. A sink that falls far behind misses some, which the store still has.
 
-    Runs: about twice a second; the sink's thread; ranks that record a run.
+    Runs: about once a second; the sink's thread; ranks that record a run.
     """
 
 

@@ -7,7 +7,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-_PERIOD = 0.6
+_PERIOD = 0.8
+"""Seconds between batches. Each costs a few milliseconds, and a killed run is to lose under a second."""
 _RANKS_PATIENCE = 3.0
 
 
