@@ -4,7 +4,8 @@ A tool and the bare loop each train in a process of their own, and take turns on
 blocks so that noise cancels. A block is charged all that its process does until its next block. Two
 like processes differ in speed by a steady 2% or so, so both first train bare, and that ratio is
 divided out. The tool's first 10 steps are warm-up. A tracker's column is over a loop that logs its
-loss to that tracker without PulseGrad. With --device cuda, wall time is measured instead.
+loss to that tracker without PulseGrad. The tool "general" is PulseGrad without its fast path, as on an
+accelerator. With --device cuda, wall time is measured instead.
 """
 
 import argparse
@@ -63,6 +64,11 @@ def _serve(pipe, workload, tool, device, folder):
     tracker = tool.removeprefix("bare+")
     log = _their_logging(tracker) if tracker in TRACKERS else None
 
+    if tool == "general":
+        from pulsegrad.capture.step.fast_path import FastPath
+
+        FastPath.fits = lambda *arguments: False
+
     def read_once():
         if tool == "floor" and session:
             torch._foreach_norm([p.grad for p in parameters if p.grad is not None])
@@ -87,7 +93,7 @@ def _serve(pipe, workload, tool, device, folder):
                 dir="store",
                 sinks=[tool] * (tool in TRACKERS),
                 profile=tool == "profile",
-                disabled=tool not in ("pulsegrad", "profile", *TRACKERS),
+                disabled=tool not in ("pulsegrad", "general", "profile", *TRACKERS),
                 discover_plugins=False,
             )
             train(10)
@@ -148,7 +154,7 @@ def main():
         "--tools",
         nargs="+",
         default=["floor", "pulsegrad"],
-        choices=["floor", "pulsegrad", "profile", *TRACKERS],
+        choices=["floor", "pulsegrad", "general", "profile", *TRACKERS],
     )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=30, help="of training, for each process")

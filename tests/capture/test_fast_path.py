@@ -11,7 +11,25 @@ from pulsegrad.capture.step.fast_path import FastPath
 from pulsegrad.capture.step.recorder import StepRecorder
 from tests.helpers import batch, loss_of, mlp
 
-STEPS, ODD = 150, 100
+STEPS, ODD = 110, 75
+
+
+class InParts(nn.Sequential):
+    """The loop calls its parts by themselves, and one of them attends."""
+
+    def __init__(self):
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        super().__init__(nn.Linear(1, 8), layer, nn.Linear(64, 3))
+
+    def __call__(self, x):
+        return self[2](self[1](self[0](x[..., None])).flatten(1))
+
+
+MODELS = {
+    "plain": mlp,
+    "clipping and batch norm": lambda: mlp().insert(2, nn.BatchNorm1d(16)),
+    "in parts": InParts,
+}
 
 
 def routine(model, optimizer, size=16, factor=1.0, before_step=lambda: None):
@@ -99,10 +117,10 @@ ODD_STEPS = {
 }
 
 
-def window_of(odd_step, clips):
+def window_of(odd_step, kind):
     torch.manual_seed(0)
-    model = mlp().insert(2, nn.BatchNorm1d(mlp()[0].out_features)) if clips else mlp()
-    model.clips = clips
+    model = MODELS[kind]()
+    model.clips = "clipping" in kind
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     with pug.init(sample_every=40) as session:
         for step in range(1, STEPS + 1):
@@ -112,18 +130,18 @@ def window_of(odd_step, clips):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("odd_step", ODD_STEPS.values(), ids=ODD_STEPS)
-@pytest.mark.parametrize("clips", [False, True], ids=["plain", "clipping and batch norm"])
-def test_both_paths_give_the_same_window(odd_step, clips, monkeypatch):
+@pytest.mark.parametrize("kind", MODELS)
+def test_both_paths_give_the_same_window(odd_step, kind, monkeypatch):
     # Detectors ask for samples from their own thread, so at a step that varies.
     monkeypatch.setattr(StepRecorder, "request_sample", lambda recorder: None)
     taken, take_step = [], FastPath.take_step
     monkeypatch.setattr(
         FastPath, "take_step", lambda *call: taken.append(take_step(*call)) or taken[-1]
     )
-    fast = window_of(odd_step, clips)
+    fast = window_of(odd_step, kind)
     assert sum(taken) > 10
     monkeypatch.setattr(FastPath, "fits", lambda *call: False)
-    full = window_of(odd_step, clips)
+    full = window_of(odd_step, kind)
 
     assert list(fast.steps) == list(full.steps) == list(range(1, STEPS + 1))
     for stat in ("loss", "lr", "grad_norm", "clip_coef", "clip_max_norm", "skipped"):
@@ -146,9 +164,9 @@ def test_a_bad_row_in_a_routine_step_is_found_by_a_second_run(clips, monkeypatch
     model = mlp().insert(0, nn.Dropout(0.1))
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     with pug.init(sample_every=1000):
-        for step in range(1, 41):
+        for step in range(1, 71):
             x, y = batch(16)
-            if step == 40:
+            if step == 70:
                 x[7] = torch.inf
             nn.functional.cross_entropy(model(x), y).backward()
             if clips:
@@ -157,8 +175,42 @@ def test_a_bad_row_in_a_routine_step_is_found_by_a_second_run(clips, monkeypatch
             optimizer.zero_grad()
     assert begun[-1] is not None
     (incident,) = pug.load().incidents
-    assert (incident.step, incident.where, incident.positions) == (40, "input", (7,))
+    assert (incident.step, incident.where, incident.positions) == (70, "input", (7,))
     assert incident.second_run == "same" and torch.equal(incident.batch["args"][0], x)
+
+
+@pytest.mark.parametrize("at", [45, 63, 110])
+def test_wrong_labels_are_not_blamed_on_a_model_that_learns_quickly(at):
+    torch.manual_seed(0)
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    with pug.init(sample_every=1000):
+        for step in range(1, at + 1):
+            x, y = batch(64)
+            labels = x[:, :3].argmin(1) if step == at else y
+            nn.functional.cross_entropy(model(x), labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [(item.step, item.blame) for item in pug.load().incidents] == [(at, "batch")]
+
+
+def test_a_nan_in_a_routine_step_is_traced_through_the_parts_of_a_model(monkeypatch):
+    noted, end_call = [], FastPath.end_call
+    monkeypatch.setattr(FastPath, "end_call", lambda *call: noted.append(step) or end_call(*call))
+    torch.manual_seed(0)
+    model = InParts()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    with pug.init(sample_every=1000):
+        for step in range(1, 71):
+            x, y = batch(16)
+            if step == 70:
+                x[7] = torch.inf
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert noted.count(70) == 3
+    (incident,) = pug.load().incidents
+    assert (incident.step, incident.where, incident.positions) == (70, "input", (7,))
 
 
 def test_a_short_batch_takes_only_its_own_step_off_the_fast_path(monkeypatch):
@@ -174,12 +226,12 @@ def test_a_short_batch_takes_only_its_own_step_off_the_fast_path(monkeypatch):
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
     loader = DataLoader(TensorDataset(*batch(64 * 12 + 48)), 64, shuffle=True)
     with pug.init(sample_every=1000):
-        for _ in range(12):
+        for _ in range(54):
             for x, y in loader:
                 nn.functional.cross_entropy(model(x), y).backward()
                 optimizer.step()
                 optimizer.zero_grad()
-    assert [step for step in full if step > 8 * 13] == [9 * 13, 10 * 13, 11 * 13, 12 * 13]
+    assert [step for step in full if step > 50 * 13] == [51 * 13, 52 * 13, 53 * 13, 54 * 13]
 
 
 def test_a_gradient_that_is_nan_from_the_start_leaves_capture_on():
@@ -187,12 +239,12 @@ def test_a_gradient_that_is_nan_from_the_start_leaves_capture_on():
     model.append(nn.Identity())[-1].shift = nn.Parameter(torch.tensor(-1.0))
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     with pug.init(sample_every=1000):
-        for _ in range(40):
+        for _ in range(70):
             shift = model[-1].shift
             (loss_of(model) + torch.where(shift > 0, shift.sqrt(), 0.0)).backward()
             optimizer.step()
             optimizer.zero_grad()
-    assert len(pug.load().window()) == 40
+    assert len(pug.load().window()) == 70
 
 
 def test_a_model_that_is_also_called_under_a_function_transform_keeps_its_incidents():

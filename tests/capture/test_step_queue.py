@@ -62,12 +62,12 @@ def test_routine_steps_wait_for_the_worker_with_no_record_each(monkeypatch):
     optimizer = torch.optim.Adam(model.parameters(), 1e-5)
     counts = []
     with pug.init(sample_every=10_000, detectors=[]) as session:
-        for steps in (60, 400):
+        for steps in (640, 400):
             session.flush(10)
             train(steps, model, optimizer=optimizer)
             gc.collect()
             counts.append(sum(type(item) is StepRecord for item in gc.get_objects()))
-    assert len(pug.load().window()) == 460
+    assert len(pug.load().window()) == 1040
     assert counts[1] < 20
 
 

@@ -25,8 +25,6 @@ class TrainedModel:
     index: ModelIndex
     reach: Set[int]
     """The ids of the parameters by which a loss is known to be this run's."""
-    attends: bool
-    """Whether the model has attention layers."""
 
     def __init__(self, roots: Sequence[nn.Module], settings: Settings) -> None:
         self.optimizers: dict[int, TrackedOptimizer] = {}
@@ -102,7 +100,6 @@ class TrainedModel:
             return False
         self.index = ModelIndex(roots, self.live_optimizers(), self._wanted, self.outer)
         self.reach = self.index.owners.keys() if self._narrowed else self.index.ids
-        self.attends = bool(self.index.with_role("attention"))
         return True
 
     def track(self, optimizer: Optimizer, scheduler: Any = None) -> TrackedOptimizer:

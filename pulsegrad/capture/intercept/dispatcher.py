@@ -234,7 +234,7 @@ class Dispatcher:
         training, path, key = torch.is_grad_enabled(), self._shortcut.path, id(call.module)
         if training:
             if path:
-                self._keep(path.tell_call)
+                self._keep(path.tell_calls)
             elif self._methods.has_news:
                 self._guarded(self._methods.wrap_imported)
             self._unheard.model_called(key, output)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Set
 from threading import RLock
 from time import perf_counter
 from typing import Any
@@ -17,6 +18,8 @@ from pulsegrad.capture.pause import pause
 from pulsegrad.capture.step.fast_path import FastPath, batch_shape
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors.norms import NormPlans
+
+_MOST_SHAPES = 16
 
 
 class Shortcut:
@@ -38,10 +41,12 @@ class Shortcut:
         self._lock, self._plans = lock, plans
         self._tell_output, self._switch_off = tell_output, switch_off
         self._ceiling = -math.inf
-        self._latest_batch: object = None
-        """The shape of the first argument in the latest training call."""
-        self._served_batch: object = None
-        """The shape that the fast path was serving until this step, such as an epoch's last."""
+        self._latest_shapes: deque[object] = deque(maxlen=_MOST_SHAPES)
+        """Of the first argument in each training call since the last full step."""
+        self._earlier_shapes: Set[object] = frozenset()
+        """The same, up to that step."""
+        self._served_shapes: Set[object] = frozenset()
+        """Those that the fast path was serving until this step, such as an epoch's last."""
 
     def notice_unusual(self) -> None:
         """The next call takes the full path. Any thread may call this."""
@@ -69,7 +74,8 @@ class Shortcut:
 
     def takes_call(self, call: ModelCall) -> bool:
         """For a training call that came the full way. False if the full path must take it."""
-        self._latest_batch, path = batch_shape(call.args), self.usable
+        self._latest_shapes.append(batch_shape(call.args))
+        path = self.usable
         return path is not None and self.serves(id(call.module)) and path.takes_call(call)
 
     def end_step(self, path: FastPath) -> None:
@@ -79,7 +85,7 @@ class Shortcut:
             with self._lock:
                 if not recorder.after_routine_update():  # Another thread has ended the run.
                     return
-                if recorder.coming.sampled and self.path is path:
+                if recorder.needs_a_full_step and self.path is path:
                     self._leave(path)
         except Exception as error:
             self._switch_off(error)
@@ -91,7 +97,7 @@ class Shortcut:
     def _leave(self, path: FastPath) -> None:
         self.path = self.usable = None
         path.update_histories()
-        self._ceiling, self._served_batch = path.ceiling, path.served_batch
+        self._ceiling, self._served_shapes = path.ceiling, path.served_shapes
 
     def hand_over(self, passes: BackwardPasses, clips: Clips) -> None:
         """The full path takes over, with what the fast path has noted of the step so far."""
@@ -103,8 +109,11 @@ class Shortcut:
     def after_full_step(self, recorder: StepRecorder | None, optimizer: Optimizer) -> None:
         """``recorder`` is given if its step had the process to itself."""
         last = recorder.latest if recorder else None
-        if recorder and last and FastPath.fits(recorder, optimizer, last):
-            batch = self._served_batch or self._latest_batch
-            shared = self._plans, self._ceiling, batch, self._tell_output
+        served, latest = self._served_shapes, frozenset(self._latest_shapes)
+        # New shapes must come twice: batches that vary would have a path made for each, in vain.
+        is_steady = served or latest == self._earlier_shapes
+        if is_steady and recorder and last and FastPath.fits(recorder, optimizer, last):
+            shared = self._plans, self._ceiling, served or latest, self._tell_output
             self.path = self.usable = FastPath(recorder, optimizer, last, *shared)
-        self._served_batch = None
+        self._served_shapes, self._earlier_shapes = frozenset(), latest
+        self._latest_shapes.clear()

@@ -113,7 +113,7 @@ class BadSteps(Measurement):
     def routine_step(self) -> None:
         """A step whose pass was kept has taken the fast path."""
         if routine := self.kept.take_routine():
-            self._earlier = routine.calls
+            self._earlier = routine.without_graph().calls
 
     # Moments.
 

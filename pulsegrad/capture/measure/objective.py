@@ -136,5 +136,6 @@ class Objective(Measurement):
             if update.batch_share < 1:
                 step.event("short_batch", (), {"share": update.batch_share})
             self._usual = max(size, _DECAY * self._usual_at(step.count))
-            self._has_lasted = self._latest == (step.count - 1, size)
+            seen_at, before = self._latest
+            self._has_lasted = size == before and (self._has_lasted or seen_at == step.count - 1)
             self._latest = step.count, size

@@ -1,4 +1,4 @@
-"""The fast path: a routine step of a small model, where Python's own time is most of the cost.
+"""The fast path: a routine step of a small model, where Python's own time is much of the cost.
 
 It serves one optimizer and one backward pass on the CPU, with nothing sampled or scaled. It only
 notes what it hears. At anything unusual it declines, and hands its notes over to the full path.
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from itertools import islice
 from operator import attrgetter
 from threading import get_ident
@@ -45,6 +45,9 @@ _STEPS_AT_ONCE = 16
 call between two of torch's, when its code has dropped out of the processor's caches."""
 _CPU = torch.device("cpu")
 
+Begun = tuple[int, Tensor, int]
+"""At the start of a call: the module's id, the random state and the number of the next node."""
+
 
 class Clipping(NamedTuple):
     """A clipping of all the optimizer's gradients by their norm."""
@@ -71,7 +74,7 @@ class FastPath:
         last: StepRecord,
         plans: NormPlans,
         ceiling: float,
-        batch: object,
+        shapes: Set[object],
         tell_output: Callable[[int, object], None],
     ) -> None:
         self.recorder = recorder
@@ -93,15 +96,18 @@ class FastPath:
         self._new_norms: list[float] = []
         """Of the steps that the histories have yet to learn from."""
         self._tell_output = tell_output
-        self._batch = batch
-        """The shape of the model's first argument. A batch of another size is looked at in full."""
-        self.served_batch: object = None
-        """That shape, once a step has been taken with it."""
-        self._module: weakref.ref[nn.Module] | None = None
-        """The model, once the full path has shown that its calls are plain."""
+        self._shapes, self._sees_batch = shapes, any(shapes)
+        """Of the first argument of each call. A batch of another size is looked at in full."""
+        self.served_shapes: Set[object] = frozenset()
+        """The same, once a step has been taken with them."""
+        self._modules: dict[int, weakref.ref[nn.Module]] = {}
+        """By id, the model or the parts of it whose calls the full path has shown to be plain."""
         self._is_over = self._leads_to_parameters = False
         # Notes on the present step.
-        self._call: tuple[Any, ...] | None = None
+        self._calls: dict[int, tuple[Any, ...]] = {}
+        """By the module's id, in order."""
+        self._output: object = None
+        """Of the last of those."""
         self._loss: float | None = None
         self._end: graph.Node = None
         """A node of the model's that the loss leads to."""
@@ -130,26 +136,26 @@ class FastPath:
             and all(p.dtype is torch.float32 for p in parameters)
         )
 
-    # The model's call
+    # The model's calls
 
     def takes_call(self, call: ModelCall) -> bool:
         """For a training call of the model that came the full way. The next may come quicker."""
-        if batch_shape(call.args) != self._batch:
+        if batch_shape(call.args) not in self._shapes:
             return False
         if not (call.compiled or call.autocast or "forward" in vars(call.module)):
-            self._module = call.reference
+            self._modules[id(call.module)] = call.reference
         self.recorder.coming.add_call(call)
         return True
 
-    def begin_call(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor, int] | None:
-        """What ``end_call`` needs, or None if this is not the step's one ordinary call."""
+    def begin_call(self, module: nn.Module, args: tuple[Any, ...]) -> Begun | None:
+        """What ``end_call`` needs, or None if this is not the module's one ordinary call."""
         if (
-            self._module is None
-            or self._module() is not module
-            or self._call is not None
+            (known := self._modules.get(id(module))) is None
+            or known() is not module
+            or id(module) in self._calls
             or self._loss is not None
             or not torch.is_grad_enabled()
-            or batch_shape(args) != self._batch
+            or batch_shape(args) not in self._shapes
             or self.recorder.thread != get_ident()
             or is_autocasting()
             or graph_task() != -1
@@ -160,25 +166,27 @@ class FastPath:
             or compiled_call(module)
         ):
             return None
-        return torch.default_generator.get_state(), sequence_number()
+        return id(module), torch.default_generator.get_state(), sequence_number()
 
-    def end_call(self, begun: tuple[Tensor, int], args: Any, kwargs: Any, output: object) -> None:
+    def end_call(self, begun: Begun, args: Any, kwargs: Any, output: object) -> None:
         """The call has returned."""
-        self._call = *begun, sequence_number(), args, kwargs, output
+        self._calls[begun[0]] = begun, sequence_number(), args, kwargs, output
+        self._output = output
         if self._is_over:
-            self.tell_call()
+            self.tell_calls()
 
-    def tell_call(self) -> None:
-        """Give the full path the call that this has noted, if any."""
-        noted, self._call = self._call, None
-        if noted is None or self._module is None or self.recorder.thread != get_ident():
+    def tell_calls(self) -> None:
+        """Give the full path the calls that this has noted."""
+        noted, self._calls, self._output = self._calls, {}, None
+        if self.recorder.thread != get_ident():
             return
-        state, first_node, last_node, args, kwargs, output = noted
-        call = ModelCall(self._module, args, kwargs, RandomState(state, _CPU, None), None, False)
-        self._kept.add_call(call, range(first_node, last_node), output)
-        self.recorder.coming.add_call(call)
-        if self._loss is None:
-            self._tell_output(id(call.module), output)
+        for (key, state, first_node), last_node, args, kwargs, output in noted.values():
+            random_state = RandomState(state, _CPU, None)
+            call = ModelCall(self._modules[key], args, kwargs, random_state, None, False)
+            self._kept.add_call(call, range(first_node, last_node), output)
+            self.recorder.coming.add_call(call)
+            if self._loss is None:
+                self._tell_output(key, output)
 
     # The backward pass, the clipping and the update
 
@@ -194,12 +202,12 @@ class FastPath:
             return False
         if type(value) is not float or not -math.inf < value < self._judge.losses.bar:
             return False
-        if self._batch is None and value > self.ceiling:
+        if not self._sees_batch and value > self.ceiling:
             return False
         if self.recorder.thread != get_ident():
             return False
         # Once it is known to lead on to a parameter, the walk can end at the model's output.
-        output = self._call[-1] if self._call and self._leads_to_parameters else None
+        output = self._output if self._leads_to_parameters else None
         stop = output.grad_fn if type(output) is Tensor else None
         if (end := graph.follow_first_inputs(node, stop)) is not stop:
             if id(getattr(end, "variable", None)) not in self.recorder.model.reach:
@@ -208,7 +216,7 @@ class FastPath:
         self._loss, self._end = value, end
         self._nodes = self._kept.spare_pass(value)
         if self._nodes is None:
-            self.tell_call()
+            self.tell_calls()
             self._kept.keep_routine(loss, value)
             self.recorder.coming.add_pass()
         self.ceiling += 0.005 * (value - self.ceiling)
@@ -276,8 +284,9 @@ class FastPath:
             recorder.bad_steps.routine_step()
         clipped = (clipping.limit, clipping.total) if clipping else (None, None)
         recorder.before_routine_update((self._loss, rate, *clipped, *norms), self._arrangement)
-        self._call = self._loss = self._end = self._clipping = None
-        self._rate, self.served_batch = rate, self._batch
+        self._calls.clear()
+        self._output = self._loss = self._end = self._clipping = None
+        self._rate, self.served_shapes = rate, self._shapes
         if len(self._new_norms) >= _STEPS_AT_ONCE:
             self.update_histories()
         return True
@@ -295,9 +304,9 @@ class FastPath:
         self._low, self._high = trigger.usual_range(self._key)
 
     def hand_over(self, passes: BackwardPasses) -> Clip | None:
-        """Give the full path the call and the pass that this has noted. Returns the clipping."""
+        """Give the full path the calls and the pass that this has noted. Returns the clipping."""
         self._is_over = True
-        self.tell_call()
+        self.tell_calls()
         loss, end, self._loss, self._end = self._loss, self._end, None, None
         if loss is None or (leaf := graph.first_leaf(end)) is None:
             return None

@@ -38,8 +38,14 @@ from pulsegrad.capture.tensors.nested import first_tensor
 from pulsegrad.capture.tensors.norms import NormPlans
 from pulsegrad.records import Note
 
-_SLOW = 0.02
-"""Beside a step of this many seconds, the full path costs nothing."""
+_SLOW = 0.25
+"""Beside a step of this many seconds, the full path costs under half a percent."""
+_ALL_IN_FULL, _SOME_IN_FULL, _EVERY = 50, 640, 16
+"""All steps up to the first count take the full path, and one in ``_EVERY`` up to the second.
+
+Checks of the data look at those. Also, a spike is laid to its batch or to the model by the output
+for a batch that the full path kept, and while a model learns quickly that one must be recent.
+"""
 _SCRIPTED = "activations are not observed under TorchScript; gradients, weights and the loss are"
 
 
@@ -134,11 +140,19 @@ class StepRecorder:
         return self.count < (16 if len(self.model.reach) <= 256 else 8)
 
     @property
+    def needs_a_full_step(self) -> bool:
+        """Whether the next step is to take the full path, however routine it is."""
+        coming = self.count + 1
+        if self.coming.sampled or coming > _SOME_IN_FULL:
+            return self.coming.sampled
+        return coming <= _ALL_IN_FULL or coming % _EVERY == 0
+
+    @property
     def is_plain(self) -> bool:
         """Whether its next step needs no more than a loss and gradient norms."""
         model = self.model
         return (
-            not (self.slow or self.coming.sampled or model.attends or model.has_rival)
+            not (self.slow or self.needs_a_full_step or model.has_rival)
             and not model.shares_optimizer
             and len(model.optimizers) == model.sharding.ranks == 1
             and not self.measurements.need_every_step
