@@ -225,7 +225,7 @@ class Check:
     """The kind of finding that was looked for."""
     status: Outcome
     why: str = ""
-    """Why it was not checked, or the finding's message if it failed."""
+    """Why it, or a part of it, was not checked. If it failed, the finding's message."""
     title: str = ""
     """The fault in a few plain words, as in ``Finding.title``."""
 

@@ -12,6 +12,7 @@ from pulsegrad.store.reader import StoredRun
 from pulsegrad.window import Event, Window
 
 KIND = "data_replayed"
+_NO_PLACE = "the place in the data is not known, so only the first batches were compared"
 _MOST_PARTS = 4
 _NEARLY_ALL = 0.9
 _FAR_BACK = 0.1
@@ -91,7 +92,8 @@ def _verdict(run: Run, own: Event) -> list[Event]:
         if (rewind := _rewind(own, earlier, part)) and _kept_its_course(run, part):
             data = rewind | {"since": own.step - STEPS + 1}
             return [status("passed"), Event(own.step, KIND, (), data)]
-    return [status("passed")]
+    has_places = "place" in own.data and all("place" in earlier.data for _, earlier in known)
+    return [status("passed", "" if has_places else _NO_PLACE)]
 
 
 def with_replay_check(run: Run, window: Window) -> Window:

@@ -62,6 +62,8 @@ def test_three_parts_are_one_story(device):
         1,
         third.module_steps("weight_norm")[-1],
     ]
+    (replay,) = (check for check in third.checks if check.kind == "data_replayed")
+    assert replay.status == "passed" and "place in the data is not known" in replay.why
     summary = cli_json("summary")
     assert summary["verdict"].startswith("HEALTHY: no warnings in 120 steps of 3 parts")
     assert summary["loss"]["first"] == first.series("loss").values[0]

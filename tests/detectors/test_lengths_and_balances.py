@@ -17,7 +17,7 @@ from benchmarks.reports.plain import autoencoders, schedule_lengths
 from benchmarks.reports.real.lengths_and_chats import chat_training
 from benchmarks.standin import waits
 from pulsegrad._private.schedule_lengths import lengths_of
-from tests.helpers import mlp
+from tests.helpers import mlp, train
 
 FAULTS = {
     # The case, with words from its finding and from the line that it blames.
@@ -69,7 +69,7 @@ def test_what_may_be_meant_is_only_noted(name):
 
 
 def test_reading_a_vae_neither_waits_nor_changes_its_training(device):
-    def train():
+    def fit():
         losses = []
 
         def loss(images, logits, *code):
@@ -83,9 +83,9 @@ def test_reading_a_vae_neither_waits_nor_changes_its_training(device):
             autoencoders.train(loss)
         return waits() - before if device.type != "cpu" else 0, losses[-1].item()
 
-    plain = train()
+    plain = fit()
     with pug.init(console=False) as session:
-        assert train() == plain
+        assert fit() == plain
     checks = {check.kind: check.status for check in session.run.looked_for}
     assert checks["posterior_collapse"] == "passed"
 
@@ -98,6 +98,17 @@ def test_texts_outside_the_chat_format_are_noted(is_templated):
     found = [(f.kind, f.severity, "`<start>`" in f.message) for f in session.findings]
     assert found == ([] if is_templated else [("chat_template_unused", "info", True)])
     assert "chat_template_unused" in {c.kind for c in session.run.looked_for if not c.why}
+
+
+@pytest.mark.parametrize(("kind", "is_known"), [("CosineAnnealingLR", True), ("StepLR", False)])
+def test_the_checklist_says_when_a_schedules_length_is_not_known(kind, is_known):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pug.init(console=False) as session:
+        scheduler = getattr(lr_scheduler, kind)(optimizer, 10)
+        train(10, model, optimizer=optimizer, each=lambda step: scheduler.step())
+    (check,) = (c for c in session.run.looked_for if c.kind == "scheduler_out_of_step")
+    assert (check.status, "length is not known" in check.why) == ("passed", not is_known)
 
 
 def scheduler_with(formula):

@@ -62,9 +62,12 @@ class MeasuredRun:
         """The process's instance of a tap."""
         return cast(AnyTap, self.taps[cls])
 
-    def checked(self, step: Step, *kinds: str) -> None:
-        """These kinds of fault were looked for. A finding of that kind then means a failed check."""
-        self._set_status(step, kinds, "passed", "")
+    def checked(self, step: Step, *kinds: str, but: str = "") -> None:
+        """These kinds of fault were looked for. A finding of that kind then means a failed check.
+
+        ``but`` says what part of the check could not be made.
+        """
+        self._set_status(step, kinds, "passed", but)
 
     def not_applicable(self, step: Step, why: str, *kinds: str) -> None:
         """These kinds of fault cannot occur in this run."""

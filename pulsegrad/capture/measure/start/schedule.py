@@ -21,6 +21,7 @@ from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.moments.tap import Tap, Wires
 from pulsegrad.capture.moments.update import Update
 
+_NO_LENGTH = "the schedule's length is not known, so it is not compared with the run's"
 _KIND = "scheduler_out_of_step"
 _UPDATES = 3
 """So many are watched, which gives the scheduler's pace."""
@@ -156,7 +157,8 @@ class Schedule(Measurement):
             else:
                 self.run.not_applicable(step, "the optimizer has no scheduler", _KIND)
             return
-        self.run.checked(step, _KIND)
+        lacks_length = scheduler is not None and not data.get("length")
+        self.run.checked(step, _KIND, but=_NO_LENGTH if lacks_length else "")
         if scheduler is not None and "first_count" in data:
             data["pace"] = (scheduler.last_epoch - float(data["first_count"])) / (_UPDATES - 1)
             is_waiting = data["pace"] == 0 and len(set(self._rates)) == 1
