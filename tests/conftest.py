@@ -122,7 +122,7 @@ def standin():
     from benchmarks.standin import SUPPORTED, present
 
     if not SUPPORTED:
-        pytest.skip("the stand-in device needs a newer torch")
+        pytest.skip("the stand-in device needs torch 2.13, and no GPU in view")
     with present() as device:
         yield device
 

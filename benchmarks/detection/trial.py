@@ -52,7 +52,7 @@ def record(name, seed, width, sampling="timed", device="cpu"):
     """Train, and return the sink that saw it and every run's findings."""
     if not CASES[name].runs_on(device):
         raise ValueError(f"{name} runs only on the CPU, not on {device}.")
-    if device == standin.NAME:
+    if device == "standin":
         standin.load()
     torch.set_num_threads(1)
     torch.manual_seed(seed)

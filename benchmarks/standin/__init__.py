@@ -13,12 +13,11 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-SUPPORTED = torch.__version__ >= "2.13"
-"""It is built against interfaces that an older torch lacks."""
+SUPPORTED = torch.__version__ >= "2.13" and not torch.cuda.device_count()
+"""It is built against interfaces that an older torch lacks. Beside a GPU, it would take that one's
+place as torch's accelerator."""
 if SUPPORTED:
     from benchmarks.standin import backend
-
-    NAME = backend.NAME
 _LATE, _STUCK = 1, 2  # `Pace` in runtime.h.
 
 
@@ -33,8 +32,10 @@ def register() -> None:
 
 def load() -> torch.device:
     """The device, present for the rest of the process. See `register` for when to call it."""
+    if not SUPPORTED:
+        raise RuntimeError("The stand-in device needs torch 2.13, and no GPU in view.")
     backend.set_available(True)
-    return torch.device(NAME, 0)
+    return torch.device(backend.NAME, 0)
 
 
 @contextmanager

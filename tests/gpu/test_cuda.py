@@ -244,9 +244,7 @@ def test_running_out_of_memory_leaves_a_summary():
     assert "OutOfMemoryError" in done.stderr
     run = pug.load()
     assert run.run.status == "crashed"
-    assert any(
-        "CUDA memory summary" in Path(path).read_text() for path in run.run.artifacts.values()
-    )
+    assert "CUDA memory summary" in Path(run.run.artifacts["memory"]).read_text()
 
 
 def test_an_abort_leaves_its_trace():

@@ -14,6 +14,7 @@ STEPS = 24
 
 
 def llama():
+    pytest.importorskip("transformers")
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
@@ -23,9 +24,8 @@ def llama():
 
 
 def with_adapters(model):
-    from peft import LoraConfig, get_peft_model
-
-    return get_peft_model(model.bfloat16(), LoraConfig(task_type="CAUSAL_LM"))
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(model.bfloat16(), peft.LoraConfig(task_type="CAUSAL_LM"))
 
 
 def texts(rows):
@@ -54,6 +54,7 @@ TRAINERS = {
 
 @pytest.mark.parametrize("way", TRAINERS)
 def test_trainer(way):
+    pytest.importorskip("accelerate")
     from transformers import Trainer, TrainingArguments
 
     model = with_adapters(llama()) if way == "adapters" else llama()
