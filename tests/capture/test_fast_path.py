@@ -1,5 +1,7 @@
 """The fast path for small CPU models records what the full path does."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -19,7 +21,9 @@ class InParts(nn.Sequential):
 
     def __init__(self):
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-        super().__init__(nn.Linear(1, 8), layer, nn.Linear(64, 3))
+        super().__init__(
+            nn.Linear(1, 8), layer, nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, 3))
+        )
 
     def __call__(self, x):
         return self[2](self[1](self[0](x[..., None])).flatten(1))
@@ -66,6 +70,12 @@ def skip_a_nan(model, optimizer):
     optimizer.zero_grad()
 
 
+def skip_a_nan_output(model, optimizer):
+    model(batch(16)[0] * torch.nan).mean().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    optimizer.zero_grad()
+
+
 def leap_after_clipping(model, optimizer):
     routine(model, optimizer, before_step=lambda: optimizer.param_groups[0].update(lr=3e-3))
 
@@ -101,6 +111,7 @@ ODD_STEPS = {
     "discarded pass": discard_a_pass,
     "clipping": clip,
     "skipped nan": skip_a_nan,
+    "skipped nan output": skip_a_nan_output,
     "rate leaps after clipping": leap_after_clipping,
     "unused call": call_twice,
     "closure": with_closure,
@@ -152,6 +163,48 @@ def test_both_paths_give_the_same_window(odd_step, kind, monkeypatch):
     np.testing.assert_array_equal(norms[0].observed, norms[1].observed)
     np.testing.assert_allclose(norms[0].values, norms[1].values, rtol=1e-6)
     assert {event.name for event in fast.events} == {event.name for event in full.events}
+    assert troubles(fast) == troubles(full)
+
+
+def troubles(window):
+    """The first step of each. Spoiled buffers are reported again at every full step."""
+    names = ("incident", "non_finite", "short_batch")
+    latest_first = [event for event in reversed(window.events) if event.name in names]
+    return {(event.name, event.data.get("where")): event.step for event in latest_first}
+
+
+def test_one_explosion_does_not_hide_a_smaller_one():
+    torch.manual_seed(0)
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+    with pug.init(sample_every=1000):
+        for step in range(1, 206):
+            factor = {100: 1e4, 205: 2e3}.get(step, 1)
+            with model[0].weight.register_hook(partial(torch.mul, other=factor)):
+                loss_of(model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [incident.step for incident in pug.load().incidents] == [100, 205]
+
+
+@pytest.mark.parametrize("way", ["by keyword", "in a dictionary"])
+def test_a_short_batch_is_seen_however_it_is_given(way):
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(x["x"] if isinstance(x, dict) else x)
+
+    torch.manual_seed(0)
+    model, (x, y) = Net(8, 3), batch(64)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+    easiest = nn.functional.cross_entropy(model(x), y, reduction="none").argsort()[:2]
+    with pug.init(sample_every=1000):
+        for step in range(1, 76):
+            rows = easiest if step == 75 else slice(None)
+            output = model(x=x[rows]) if way == "by keyword" else model({"x": x[rows]})
+            nn.functional.cross_entropy(output, y[rows]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert troubles(pug.load().window())["short_batch", None] == 75
 
 
 @pytest.mark.parametrize("clips", [False, True])
@@ -214,6 +267,7 @@ def test_a_nan_in_a_routine_step_is_traced_through_the_parts_of_a_model(monkeypa
 
 
 def test_a_short_batch_takes_only_its_own_step_off_the_fast_path(monkeypatch):
+    monkeypatch.setattr("pulsegrad.capture.step.recorder._TINY", 3600)
     monkeypatch.setattr(StepRecorder, "request_sample", lambda recorder: None)
     full, after_update = [], StepRecorder.after_update
     monkeypatch.setattr(

@@ -11,6 +11,8 @@ from enum import IntEnum
 
 _YOUNG, _SETTLED = 5, 20
 """Under the first count of steps only an enormous leap is bad; from the second, deviations hold."""
+_ODD_WHILE_YOUNG, _ODD_OVER_PEAK, _BAD_OVER_PEAK, _ODD_OVER_MEAN = 20, 1.9, 30, 7
+"""Multiples of the recent peak of a gradient norm, and of its typical size."""
 
 
 class Level(IntEnum):
@@ -81,6 +83,16 @@ class NormHistory:
         """The typical recent norm."""
         return math.exp(self._mean)
 
+    @property
+    def bar(self) -> float:
+        """A norm up to this is usual."""
+        if not self.seen:
+            return math.inf
+        peak = math.exp(self._peak)
+        if self.seen < _SETTLED:
+            return _ODD_WHILE_YOUNG * peak
+        return min(max(_ODD_OVER_PEAK * peak, _ODD_OVER_MEAN * self.usual), _BAD_OVER_PEAK * peak)
+
     def learn(self, norm: float) -> None:
         """Take in an ordinary norm."""
         if norm > 0:
@@ -98,9 +110,9 @@ class NormHistory:
         over_peak = norm / math.exp(self._peak)
         if self.seen < _SETTLED:
             is_bad = self.seen >= _YOUNG and over_peak > 100
-            return Level.BAD if is_bad else Level(over_peak > 20)
+            return Level.BAD if is_bad else Level(over_peak > _ODD_WHILE_YOUNG)
         gap = math.log(norm) - self._mean
         is_outlier = gap > max(math.log(15), 6 * self._variance**0.5)
-        if over_peak > 30 or (is_outlier and over_peak > 3):
+        if over_peak > _BAD_OVER_PEAK or (is_outlier and over_peak > 3):
             return Level.BAD
-        return Level(over_peak > 1.9 and gap > math.log(7))
+        return Level(over_peak > _ODD_OVER_PEAK and gap > math.log(_ODD_OVER_MEAN))

@@ -121,7 +121,7 @@ class Dispatcher:
         self._shortcut.close()
         self._hooks.remove()
         self._early_calls.clear()
-        self._unheard.skips.output = None
+        self._unheard.skips.forget_output()
         self._undo.close()
 
     @property
@@ -174,11 +174,13 @@ class Dispatcher:
             self._interrupted()
             raise
         finally:
-            # None of these runs Python code, in which Ctrl-C could strike.
+            # None of these runs Python code, so Ctrl-C can strike only just after one of them.
             pause.depth = 0
-            if collects:
-                gc.enable()
-            pytorch.set_grad_enabled(enabled)
+            try:
+                pytorch.set_grad_enabled(enabled)
+            finally:
+                if collects:
+                    gc.enable()
             self._seconds += perf_counter() - began
 
     guarded = _guarded
@@ -283,6 +285,7 @@ class Dispatcher:
     def _begin_pass(
         self, tensors: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[BackwardPass, list[StepRecorder]] | None:
+        self._unheard.skips.forget_output()  # The fast path may have just told of it.
         if isinstance(tensors, Tensor):
             tensors = (tensors,)
         elif not isinstance(tensors, list | tuple):

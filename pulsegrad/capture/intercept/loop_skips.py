@@ -78,6 +78,10 @@ class LoopSkips(threading.local):
         self._thrown_away = False
         self._streak = 0
 
+    def forget_output(self) -> None:
+        """The model's last output has reached backward, or no longer matters."""
+        self.output = None
+
     def after_pass(self, item: BackwardPass, leaves: Sequence[Tensor]) -> None:
         """The pass has run."""
         self._watch(leaves, item.loss, None, {})

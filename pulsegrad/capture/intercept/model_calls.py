@@ -48,7 +48,7 @@ def _call(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: An
         return original(*args, **kwargs)
     apart = pytorch.outside_compiler if pytorch.frame_compiler() else operator.call
     fast_path = calls.shortcut.usable if apart is operator.call else None
-    if fast_path and (begun := fast_path.begin_call(module, args)):
+    if fast_path and (begun := fast_path.begin_call(module, args, kwargs)):
         _thread.inside = True
         try:
             output = original(*args, **kwargs)

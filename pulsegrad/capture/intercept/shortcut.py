@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Callable, Set
 from threading import RLock
@@ -19,7 +18,7 @@ from pulsegrad.capture.step.fast_path import FastPath, batch_shape
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors.norms import NormPlans
 
-_MOST_SHAPES = 16
+_MOST_CALLS = 16
 
 
 class Shortcut:
@@ -40,11 +39,10 @@ class Shortcut:
         """Time taken from training."""
         self._lock, self._plans = lock, plans
         self._tell_output, self._switch_off = tell_output, switch_off
-        self._ceiling = -math.inf
-        self._latest_shapes: deque[object] = deque(maxlen=_MOST_SHAPES)
-        """Of the first argument in each training call since the last full step."""
+        self._latest_calls: deque[tuple[int, object]] = deque(maxlen=_MOST_CALLS)
+        """Since the last full step: the id of each module called, and the shape of its batch."""
         self._earlier_shapes: Set[object] = frozenset()
-        """The same, up to that step."""
+        """The shapes that the model was given up to that step."""
         self._served_shapes: Set[object] = frozenset()
         """Those that the fast path was serving until this step, such as an epoch's last."""
 
@@ -74,9 +72,9 @@ class Shortcut:
 
     def takes_call(self, call: ModelCall) -> bool:
         """For a training call that came the full way. False if the full path must take it."""
-        self._latest_shapes.append(batch_shape(call.args))
-        path = self.usable
-        return path is not None and self.serves(id(call.module)) and path.takes_call(call)
+        path, key = self.usable, id(call.module)
+        self._latest_calls.append((key, batch_shape(call.args, call.kwargs)))
+        return path is not None and self.serves(key) and path.takes_call(call)
 
     def end_step(self, path: FastPath) -> None:
         """The update of a step that took the fast path has been made."""
@@ -97,7 +95,7 @@ class Shortcut:
     def _leave(self, path: FastPath) -> None:
         self.path = self.usable = None
         path.update_histories()
-        self._ceiling, self._served_shapes = path.ceiling, path.served_shapes
+        self._served_shapes = path.served_shapes
 
     def hand_over(self, passes: BackwardPasses, clips: Clips) -> None:
         """The full path takes over, with what the fast path has noted of the step so far."""
@@ -108,12 +106,17 @@ class Shortcut:
 
     def after_full_step(self, recorder: StepRecorder | None, optimizer: Optimizer) -> None:
         """``recorder`` is given if its step had the process to itself."""
+        calls, self._latest_calls = self._latest_calls, deque(maxlen=_MOST_CALLS)
+        served, self._served_shapes = self._served_shapes, frozenset()
         last = recorder.latest if recorder else None
-        served, latest = self._served_shapes, frozenset(self._latest_shapes)
+        if not (recorder and last and recorder.device_type == "cpu"):
+            return
+        own = recorder.model.index.all_modules
+        latest = frozenset(shape for key, shape in calls.copy() if key in own)
         # New shapes must come twice: batches that vary would have a path made for each, in vain.
-        is_steady = served or latest == self._earlier_shapes
-        if is_steady and recorder and last and FastPath.fits(recorder, optimizer, last):
-            shared = self._plans, self._ceiling, served or latest, self._tell_output
+        shapes = served or (latest if latest == self._earlier_shapes else frozenset())
+        self._earlier_shapes = latest
+        # Only its shape tells the fast path of a short batch.
+        if shapes and None not in shapes and FastPath.fits(recorder, optimizer, last):
+            shared = self._plans, shapes, self._tell_output
             self.path = self.usable = FastPath(recorder, optimizer, last, *shared)
-        self._served_shapes, self._earlier_shapes = frozenset(), latest
-        self._latest_shapes.clear()

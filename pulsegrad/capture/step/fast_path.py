@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from itertools import islice
 from operator import attrgetter
 from threading import get_ident
@@ -58,9 +58,9 @@ class Clipping(NamedTuple):
     total: float
 
 
-def batch_shape(args: tuple[Any, ...]) -> object:
+def batch_shape(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
     """The shape of a call's first argument, if that is a tensor."""
-    first = args[0] if args else None
+    first = args[0] if args else next(iter(kwargs.values()), None)
     return first.shape if type(first) is Tensor and not first.is_nested else None
 
 
@@ -73,7 +73,6 @@ class FastPath:
         optimizer: Optimizer,
         last: StepRecord,
         plans: NormPlans,
-        ceiling: float,
         shapes: Set[object],
         tell_output: Callable[[int, object], None],
     ) -> None:
@@ -86,17 +85,15 @@ class FastPath:
         """Needed if some gradients are large or absent."""
         self._arrangement = (*last.stepped.values(), None, *self._parts)
         self._rate = float(last.values["lr"])
-        self.ceiling = max(ceiling, float(last.losses[0] or 0.0))
-        """Where no batch is seen, a loss above this may be a short one's, and is looked at in full."""
         self._modes = recorder.model.modes()
         self._kept, self._judge = recorder.bad_steps.kept, recorder.bad_steps.judge
         self._key = id(optimizer)
-        self._low, self._high = recorder.trigger.usual_range(self._key)
+        self._low, self._high = self._routine_norms()
         self._new_losses: list[float] = []
         self._new_norms: list[float] = []
         """Of the steps that the histories have yet to learn from."""
         self._tell_output = tell_output
-        self._shapes, self._sees_batch = shapes, any(shapes)
+        self._shapes = shapes
         """Of the first argument of each call. A batch of another size is looked at in full."""
         self.served_shapes: Set[object] = frozenset()
         """The same, once a step has been taken with them."""
@@ -140,14 +137,17 @@ class FastPath:
 
     def takes_call(self, call: ModelCall) -> bool:
         """For a training call of the model that came the full way. The next may come quicker."""
-        if batch_shape(call.args) not in self._shapes:
+        if batch_shape(call.args, call.kwargs) not in self._shapes:
+            return False
+        # The loop may have dropped a batch, whose traces only the full path looks for.
+        if any(made.module is call.module for made in self.recorder.coming.calls):
             return False
         if not (call.compiled or call.autocast or "forward" in vars(call.module)):
             self._modules[id(call.module)] = call.reference
         self.recorder.coming.add_call(call)
         return True
 
-    def begin_call(self, module: nn.Module, args: tuple[Any, ...]) -> Begun | None:
+    def begin_call(self, module: nn.Module, args: Any, kwargs: Any) -> Begun | None:
         """What ``end_call`` needs, or None if this is not the module's one ordinary call."""
         if (
             (known := self._modules.get(id(module))) is None
@@ -155,7 +155,7 @@ class FastPath:
             or id(module) in self._calls
             or self._loss is not None
             or not torch.is_grad_enabled()
-            or batch_shape(args) not in self._shapes
+            or batch_shape(args, kwargs) not in self._shapes
             or self.recorder.thread != get_ident()
             or is_autocasting()
             or graph_task() != -1
@@ -202,8 +202,6 @@ class FastPath:
             return False
         if type(value) is not float or not -math.inf < value < self._judge.losses.bar:
             return False
-        if not self._sees_batch and value > self.ceiling:
-            return False
         if self.recorder.thread != get_ident():
             return False
         # Once it is known to lead on to a parameter, the walk can end at the model's output.
@@ -219,7 +217,6 @@ class FastPath:
             self.tell_calls()
             self._kept.keep_routine(loss, value)
             self.recorder.coming.add_pass()
-        self.ceiling += 0.005 * (value - self.ceiling)
         return True
 
     def take_clipping(self, parameters: list[Tensor], limit: Any, total: Any) -> bool:
@@ -295,13 +292,18 @@ class FastPath:
         """Have those that judge steps learn from the latest ones."""
         losses, self._new_losses = self._new_losses, []
         totals, self._new_norms = self._new_norms, []
-        norms, trigger = self._judge.norms(self._key), self.recorder.trigger
+        norms = self._judge.norms(self._key)
         for loss in losses:
             self._judge.losses.learn(loss)
         for total in totals:
             norms.learn(total)
-        trigger.learn(self._key, totals, self._rate)
-        self._low, self._high = trigger.usual_range(self._key)
+        self.recorder.trigger.learn(self._key, totals, self._rate)
+        self._low, self._high = self._routine_norms()
+
+    def _routine_norms(self) -> tuple[float, float]:
+        """Between these two, a gradient norm is neither sampled nor looked into."""
+        low, high = self.recorder.trigger.usual_range(self._key)
+        return low, min(high, self._judge.norms(self._key).bar)
 
     def hand_over(self, passes: BackwardPasses) -> Clip | None:
         """Give the full path the calls and the pass that this has noted. Returns the clipping."""

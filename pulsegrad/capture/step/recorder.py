@@ -40,8 +40,10 @@ from pulsegrad.records import Note
 
 _SLOW = 0.25
 """Beside a step of this many seconds, the full path costs under half a percent."""
+_TINY = 0.01
 _ALL_IN_FULL, _SOME_IN_FULL, _EVERY = 50, 640, 16
 """All steps up to the first count take the full path, and one in ``_EVERY`` up to the second.
+That goes on for good if a step takes over ``_TINY`` seconds.
 
 Checks of the data look at those. Also, a spike is laid to its batch or to the model by the output
 for a batch that the full path kept, and while a model learns quickly that one must be recent.
@@ -143,7 +145,7 @@ class StepRecorder:
     def needs_a_full_step(self) -> bool:
         """Whether the next step is to take the full path, however routine it is."""
         coming = self.count + 1
-        if self.coming.sampled or coming > _SOME_IN_FULL:
+        if self.coming.sampled or (coming > _SOME_IN_FULL and self._step_seconds < _TINY):
             return self.coming.sampled
         return coming <= _ALL_IN_FULL or coming % _EVERY == 0
 
