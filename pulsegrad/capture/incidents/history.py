@@ -37,22 +37,23 @@ class LossHistory:
         self.bar = math.inf
         """A loss above this is odd."""
 
-    def learn(self, loss: float) -> None:
-        """Take in an ordinary loss."""
-        seen = self.seen = self.seen + 1
-        excess = loss - self.mean
-        noise = max(excess, -2 * abs(loss - self._previous))  # A steady fall is no noise.
-        self._previous = loss
-        self.mean += excess * (0.1 if seen > 10 else 1 / seen)
-        if seen > 1:
-            weight = 0.02 if seen > 50 else 1 / (seen - 1)
-            self._variance += weight * (noise * noise - self._variance)
-            self._leap = excess if excess > self._leap else 0.9998 * self._leap
-        if self.mean > self._highest:
-            self._highest = self.mean
+    def learn(self, *losses: float) -> None:
+        """Take in ordinary losses."""
+        seen, mean, variance, leap = self.seen, self.mean, self._variance, self._leap
+        for loss in losses:
+            seen += 1
+            excess, least = loss - mean, -2 * abs(loss - self._previous)
+            noise = excess if excess > least else least  # A steady fall is no noise.
+            self._previous = loss
+            mean += excess * (0.1 if seen > 10 else 1 / seen)
+            if seen > 1:
+                variance += (0.02 if seen > 50 else 1 / (seen - 1)) * (noise * noise - variance)
+                leap = excess if excess > leap else 0.9998 * leap
+            if mean > self._highest:
+                self._highest = mean
+        self.seen, self.mean, self._variance, self._leap = seen, mean, variance, leap
         if seen >= _YOUNG:
-            room = max(6 * self._variance**0.5, 2 * self._leap, 0.4 * abs(self.mean), 1e-12)
-            self.bar = self.mean + room
+            self.bar = mean + max(6 * variance**0.5, 2 * leap, 0.4 * abs(mean), 1e-12)
 
     def judge(self, loss: float) -> Level:
         """For a finite loss."""
@@ -93,15 +94,18 @@ class NormHistory:
             return _ODD_WHILE_YOUNG * peak
         return min(max(_ODD_OVER_PEAK * peak, _ODD_OVER_MEAN * self.usual), _BAD_OVER_PEAK * peak)
 
-    def learn(self, norm: float) -> None:
-        """Take in an ordinary norm."""
-        if norm > 0:
-            level = math.log(norm)
-            self.seen += 1
-            weight, gap = 0.02 if self.seen > 50 else 1 / self.seen, level - self._mean
-            self._mean += weight * gap
-            self._variance = (1 - weight) * (self._variance + weight * gap * gap)
-            self._peak = level if level > self._peak else self._peak - 0.002
+    def learn(self, *norms: float) -> None:
+        """Take in ordinary norms."""
+        seen, mean, variance, peak = self.seen, self._mean, self._variance, self._peak
+        for norm in norms:
+            if norm > 0:
+                level = math.log(norm)
+                seen += 1
+                weight, gap = 0.02 if seen > 50 else 1 / seen, level - mean
+                mean += weight * gap
+                variance = (1 - weight) * (variance + weight * gap * gap)
+                peak = level if level > peak else peak - 0.002
+        self.seen, self._mean, self._variance, self._peak = seen, mean, variance, peak
 
     def judge(self, norm: float) -> Level:
         """For a finite norm."""

@@ -83,7 +83,8 @@ class Shortcut:
             with self._lock:
                 if not recorder.after_routine_update():  # Another thread has ended the run.
                     return
-                if recorder.needs_a_full_step and self.path is path:
+                is_last = recorder.coming.sampled or recorder.count >= path.last_count
+                if is_last and self.path is path:
                     self._leave(path)
         except Exception as error:
             self._switch_off(error)

@@ -40,8 +40,10 @@ class UnheardSteps:
 
     def before_pass(self) -> None:
         """The loop has called backward."""
-        self.skips.forget_output()
-        if self.skips.unapplied is not None or self.by_hand.on:
+        skips = self.skips
+        if skips.output is not None:
+            skips.forget_output()
+        if skips.unapplied is not None or self.by_hand.on:
             for recorder in self._steps.guarded(self._record_both) or ():
                 recorder.report_step()
 

@@ -78,6 +78,8 @@ class FastPath:
     ) -> None:
         self.recorder = recorder
         self.optimizer = weakref.ref(optimizer)
+        self.last_count = recorder.next_full_step() - 1
+        """It serves no step beyond this one."""
         self._ids = tuple(map(id, parameters := optimizer.param_groups[0]["params"]))
         self._parts = [part.ids for part in last.readings[0].parts]
         plan = plans.get(parameters)
@@ -150,9 +152,9 @@ class FastPath:
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any) -> Begun | None:
         """What ``end_call`` needs, or None if this is not the module's one ordinary call."""
         if (
-            (known := self._modules.get(id(module))) is None
+            (known := self._modules.get(key := id(module))) is None
             or known() is not module
-            or id(module) in self._calls
+            or key in self._calls
             or self._loss is not None
             or not torch.is_grad_enabled()
             or batch_shape(args, kwargs) not in self._shapes
@@ -166,7 +168,7 @@ class FastPath:
             or compiled_call(module)
         ):
             return None
-        return id(module), torch.default_generator.get_state(), sequence_number()
+        return key, torch.default_generator.get_state(), sequence_number()
 
     def end_call(self, begun: Begun, args: Any, kwargs: Any, output: object) -> None:
         """The call has returned."""
@@ -292,11 +294,8 @@ class FastPath:
         """Have those that judge steps learn from the latest ones."""
         losses, self._new_losses = self._new_losses, []
         totals, self._new_norms = self._new_norms, []
-        norms = self._judge.norms(self._key)
-        for loss in losses:
-            self._judge.losses.learn(loss)
-        for total in totals:
-            norms.learn(total)
+        self._judge.losses.learn(*losses)
+        self._judge.norms(self._key).learn(*totals)
         self.recorder.trigger.learn(self._key, totals, self._rate)
         self._low, self._high = self._routine_norms()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -141,20 +142,21 @@ class StepRecorder:
         """Whether its graphs are still walked whole, since they may reach a model not yet known."""
         return self.count < (16 if len(self.model.reach) <= 256 else 8)
 
-    @property
-    def needs_a_full_step(self) -> bool:
-        """Whether the next step is to take the full path, however routine it is."""
-        coming = self.count + 1
-        if self.coming.sampled or (coming > _SOME_IN_FULL and self._step_seconds < _TINY):
-            return self.coming.sampled
-        return coming <= _ALL_IN_FULL or coming % _EVERY == 0
+    def next_full_step(self) -> float:
+        """The count of the next step that is to take the full path, however routine it is."""
+        if self.count < _ALL_IN_FULL:
+            return self.count + 1
+        if self.count >= _SOME_IN_FULL and self._step_seconds < _TINY:
+            return math.inf
+        return (self.count // _EVERY + 1) * _EVERY
 
     @property
     def is_plain(self) -> bool:
         """Whether its next step needs no more than a loss and gradient norms."""
         model = self.model
         return (
-            not (self.slow or self.needs_a_full_step or model.has_rival)
+            not (self.slow or self.coming.sampled or model.has_rival)
+            and self.next_full_step() > self.count + 1
             and not model.shares_optimizer
             and len(model.optimizers) == model.sharding.ranks == 1
             and not self.measurements.need_every_step

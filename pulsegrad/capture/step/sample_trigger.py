@@ -78,7 +78,8 @@ class SampleTrigger:
         usual, low, high, present = self._usual[key]
         for norm in norms:
             usual = 0.9 * usual + 0.1 * norm
-            low, high = min(norm, 1.01 * low), max(norm, 0.999 * high)
+            low = norm if norm < 1.01 * low else 1.01 * low
+            high = norm if norm > 0.999 * high else 0.999 * high
         self._usual[key] = usual, low, high, present
         self._settings[key] = self._settings[key][0], rate
 
