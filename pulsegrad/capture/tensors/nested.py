@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,11 +24,14 @@ def is_plain(tensor: Tensor) -> bool:
     return dense and not tensor.is_meta and not pytorch.is_transformed(tensor)
 
 
+def _is_long(value: Any) -> bool:
+    return isinstance(value, tuple | list | Mapping) and len(value) > _MOST_ITEMS
+
+
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
     """What a container holds, each with its key. Nothing for any other value."""
     if isinstance(value, tuple | list | Mapping):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return items if len(value) <= _MOST_ITEMS else ()
+        return value.items() if isinstance(value, Mapping) else enumerate(value)
     if isinstance(value, SimpleNamespace):
         return vars(value).items()
     if dataclasses.is_dataclass(type(value)) and not isinstance(value, torch.nn.Module):
@@ -41,18 +45,18 @@ def first_tensor(value: Any, depth: int = 0) -> Tensor | None:
         usable = is_plain(value) and value.is_floating_point() and value.element_size() > 1
         return value if usable and value.dim() and value.numel() else None
     if depth < _DEEPEST:
-        for _, item in _parts(value):
+        for _, item in islice(_parts(value), _MOST_ITEMS):
             if (found := first_tensor(item, depth + 1)) is not None:
                 return found
     return None
 
 
 def named_tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """Each plain tensor in a value, with its path, such as "batch.labels"."""
+    """Each plain tensor in a value, with its path, such as "batch.labels". None in long lists."""
     if isinstance(value, Tensor):
         if is_plain(value):
             yield name, value
-    elif depth < _DEEPEST and value is not None:
+    elif depth < _DEEPEST and value is not None and not _is_long(value):
         for key, item in _parts(value):
             yield from named_tensors(item, f"{name}.{key}" if name else str(key), depth + 1)
 
