@@ -143,7 +143,7 @@ def test_a_dry_run_on_the_meta_device_is_ignored():
     with pug.init():
         with torch.device("meta"):
             model = mlp()
-            optimizer = torch.optim.Adam(model.parameters())
+            optimizer = torch.optim.SGD(model.parameters())
             model(torch.randn(2, 8)).sum().backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=False)
             optimizer.step()
