@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -47,6 +47,7 @@ SETUPS = [
     *((kind, "cpu", nullcontext) for kind in MODELS),
     *(("plain", device, nullcontext) for device in DEVICES[1:]),
     ("clipping and batch norm", "standin", late),
+    ("clipping and a device that lags", "standin", nullcontext),
 ]
 
 
@@ -158,14 +159,28 @@ ODD_STEPS = {
 }
 
 
+@contextmanager
+def behind_from_backward_on(model):
+    """The device keeps up with the forward pass, so the loss comes at once and the norms do not."""
+    with ExitStack() as block:
+
+        def fall_behind(gradient):
+            block.enter_context(late())
+
+        with model[-1].weight.register_hook(fall_behind):
+            yield
+
+
 def window_of(odd_step, kind, device):
     torch.manual_seed(0)
-    model = MODELS[kind]().to(device)
+    model = MODELS.get(kind, mlp)().to(device)
     model.clips = "clipping" in kind
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     with pug.init(sample_every=55) as session:
         for step in range(1, STEPS + 1):
-            (odd_step if step == ODD else routine)(model, optimizer)
+            lags = "lags" in kind and step % 3
+            with behind_from_backward_on(model) if lags else nullcontext():
+                (odd_step if step == ODD else routine)(model, optimizer)
     return pug.load(session.run.id).window()
 
 

@@ -33,14 +33,17 @@ _LOOK_EVERY, _RAREST_LOOK, _SHARE_OF_RUN = 64, 512, 16
 on, the gap is a sixteenth of the passes so far."""
 
 
+class KeptOutputs(dict[str, tuple[Key | None, Tensor]]):
+    """The smaller tensors that a call returned, detached, by their paths."""
+
+
 class KeptCall(NamedTuple):
     """A training call of any model."""
 
     call: ModelCall
     nodes: range
     """The numbers of the autograd nodes that it made."""
-    outputs: dict[str, tuple[Key | None, Tensor]]
-    """The smaller tensors that it returned, detached, by their paths."""
+    outputs: KeptOutputs
     version: int
     """Of its first argument, by which to tell that the loop has reused that tensor since."""
 
@@ -110,11 +113,15 @@ def first_version(call: ModelCall) -> int:
     return pytorch.version(first) if usable and first is not None else 0
 
 
-def _outputs(output: object) -> dict[str, tuple[Key | None, Tensor]]:
+def kept_outputs(output: object) -> KeptOutputs:
+    """What is kept of a call's output. It holds no graph."""
+    if type(output) is KeptOutputs:
+        return output
+    found = KeptOutputs()
     if type(output) is Tensor and output.layout is torch.strided and not output.is_nested:
-        fits = output.requires_grad and output.nbytes <= LARGEST_KEPT
-        return {"": (loss_code.key_of(output), output.detach())} if fits else {}
-    found = {}
+        if output.requires_grad and output.nbytes <= LARGEST_KEPT:
+            found[""] = loss_code.key_of(output), output.detach()
+        return found
     for name, tensor in named_tensors(output):
         if tensor.requires_grad and tensor.nbytes <= LARGEST_KEPT:
             found[name] = loss_code.key_of(tensor), tensor.detach()
@@ -196,7 +203,7 @@ class KeptPasses(Tap):
         """Keep a call that made the autograd nodes with these numbers."""
         calls = self._thread.calls
         with pytorch.hidden_from_modes():
-            calls.append(KeptCall(call, nodes, _outputs(output), first_version(call)))
+            calls.append(KeptCall(call, nodes, kept_outputs(output), first_version(call)))
         if len(calls) > _MOST_CALLS:
             del calls[0]
 
@@ -216,10 +223,10 @@ class KeptPasses(Tap):
         began, thread.pass_began = thread.pass_began, pytorch.sequence_number()
         return range(began, thread.pass_began)
 
-    def keep_spared(self, nodes: range, value: float) -> KeptPass:
+    def keep_spared(self, nodes: range, value: float) -> None:
         """Such a pass is wanted after all."""
         calls, self._thread.calls = self._thread.calls, []
-        return KeptPass(calls, nodes, value)
+        self.routine = KeptPass(calls, nodes, value)
 
     def keep_routine(self, loss: Tensor, value: float | Tensor) -> None:
         """Keep a pass of the fast path that was not spared."""

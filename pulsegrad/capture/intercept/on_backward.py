@@ -86,8 +86,8 @@ class OnBackward:
         shortcut = self._loop.shortcut
         path = shortcut.usable
         if path and shortcut.offer(FastPath.take_loss, path, tensors, args, kwargs):
-            self._thread.running = (None, ()) if path.reads_late else None
-            return path.reads_late
+            self._thread.running = (None, ()) if path.is_on_device else None
+            return path.is_on_device
         if not pause.depth:
             self._unheard.before_pass()
         begun = self._thread.running = self._loop.guard.run(self._begin, tensors, args, kwargs)
@@ -153,7 +153,7 @@ class OnBackward:
         if item or not (path := self._loop.shortcut.path):
             for recorder in self._loop.guard.run(self._end, item, concerned) or ():
                 recorder.report_step()
-        elif path.reads_late:
+        elif path.is_on_device:
             self._loop.guard.run_plainly(path.watch_gradients)
 
     def _end(

@@ -22,6 +22,9 @@ class OnModelCall:
         """Gives a compiled model's run its chance to see a sampled forward pass."""
         loop = self._loop
         if loop.guard.on:
+            # Before the call, since the notes may hold the graph of one that the loop has dropped.
+            if (path := loop.shortcut.path) and torch.is_grad_enabled():
+                loop.guard.run_plainly(path.tell_calls)
             loop.guard.run_plainly(loop.kept.entering, call)
         for recorder in loop.router.recorders:
             trace = recorder.coming.trace
@@ -38,9 +41,7 @@ class OnModelCall:
             return
         training, key = torch.is_grad_enabled(), id(call.module)
         if training:
-            if path := shortcut.path:
-                guard.run_plainly(path.tell_calls)
-            elif self._methods.has_news:
+            if self._methods.has_news and not shortcut.path:
                 guard.run(self._methods.wrap_imported)
             self._unheard.model_called(key, output)
             guard.run_plainly(self._loop.kept.called, call, output)

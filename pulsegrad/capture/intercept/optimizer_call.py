@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch.optim import Optimizer
 
 from pulsegrad.capture.attribution.optimizer_view import real_optimizer
@@ -20,7 +18,7 @@ class OptimizerCall:
     """Gradient norms that were read for this step alone. They come before any clipping's."""
     max_norm: float | None = None
     """The norm to which a framework's update clips."""
-    fast_path: FastPath[Any] | None = None
+    fast_path: FastPath | None = None
     """Set if it has taken this step."""
     withheld: Withheld | None = None
     """Set if its update is left out."""

@@ -36,9 +36,9 @@ class Shortcut:
         skips: LoopSkips,
         switch_off: Callable[[BaseException], None],
     ) -> None:
-        self.path: FastPath[Any] | None = None
+        self.path: FastPath | None = None
         """It may hold notes on the present step, until ``hand_over``."""
-        self.usable: FastPath[Any] | None = None
+        self.usable: FastPath | None = None
         """The same, for as long as it may take further calls."""
         self.seconds = 0.0
         """Time taken from training."""
@@ -59,7 +59,7 @@ class Shortcut:
         """Capture has ended."""
         self.path = self.usable = None
 
-    def offer(self, work: Callable[..., bool], path: FastPath[Any], *arguments: Any) -> bool:
+    def offer(self, work: Callable[..., bool], path: FastPath, *arguments: Any) -> bool:
         """Try a method of the fast path. False if the full path must take the call."""
         began = perf_counter()
         try:
@@ -81,7 +81,7 @@ class Shortcut:
         self._latest_calls.append((key, batch_shape(call.args, call.kwargs)))
         return path is not None and self.serves(key) and path.takes_call(call)
 
-    def end_step(self, path: FastPath[Any]) -> None:
+    def end_step(self, path: FastPath) -> None:
         """The update of a step that took the fast path has been made."""
         began, recorder = perf_counter(), path.recorder
         try:
@@ -98,7 +98,7 @@ class Shortcut:
             self.seconds += perf_counter() - began
         recorder.run.stepped(False)
 
-    def _leave(self, path: FastPath[Any]) -> None:
+    def _leave(self, path: FastPath) -> None:
         self.path = self.usable = None
         path.leave()
         self._served_shapes = path.served_shapes

@@ -111,40 +111,29 @@ class BadSteps(Measurement):
         self.kept.buffers.restore(self.model.index.all_modules)
 
     def routine_step(self) -> None:
-        """A step on the CPU, whose pass was kept, has taken the fast path."""
+        """A step whose numbers are known, and whose pass was kept, has taken the fast path."""
         if routine := self.kept.take_routine():
             self._earlier = routine.without_graph().calls
 
-    def judge_routine(self, key: int, norms: NormReading) -> bool:
-        """For a step of the fast path on a device. False if the full path must judge it.
-
-        That is so if it may be bad, or the step before it, whose judgement was put off.
-        """
-        if (late := self._late.get(key)) is not None:
-            if not (late.norms.wait() and self._is_usual(key, late.norms, late.batch_share)):
-                return False
-            self._learn_from(self._late.pop(key))
-        loss = self.kept.routine.loss if self.kept.routine else None
-        if loss is None or not -math.inf < loss < self.judge.losses.bar:
-            return False
-        return not norms.ready or self._is_usual(key, norms, 1.0)
-
-    def routine_step_on_device(
+    def put_off_routine(
         self, number: int, key: int, norms: NormReading, parameters: list[Tensor]
     ) -> None:
-        """That step has taken the fast path."""
+        """A step whose norms are still on a device has taken the fast path."""
         kept = self.kept.take_routine()
         assert kept is not None
         usual, level = self.judge.losses.mean, self.judge.loss_level(loss := kept.loss)
         facts = _Facts(number, key, [kept], self._earlier, loss, usual, level, norms, False, 1.0)
-        if norms.ready and self._is_usual(key, norms, 1.0):
-            self._learn_from(facts)
-        else:
-            self._put_off(facts, parameters)
+        self._put_off(facts, parameters)
 
-    def _is_usual(self, key: int, norms: NormReading, batch_share: float) -> bool:
-        total = norms.total()
-        return total is not None and total * batch_share < self.judge.norms(key).bar
+    def catch_up(self, key: int) -> bool:
+        """Judge the step that was put off, if any. False if it may be bad, and is left as it was."""
+        if (late := self._late.get(key)) is None:
+            return True
+        total = late.norms.total() if late.norms.wait() else None
+        if total is None or not total * late.batch_share < self.judge.norms(key).bar:
+            return False
+        self._learn_from(self._late.pop(key))
+        return True
 
     def _learn_from(self, facts: _Facts) -> None:
         """For a step that is known to be sound."""

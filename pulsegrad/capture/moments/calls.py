@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,6 +14,15 @@ from torch import Tensor, nn
 from pulsegrad.capture.tensors.devices import kind_of
 from pulsegrad.capture.tensors.nested import named_tensors
 from pulsegrad.records import ModuleInfo
+
+
+@cache
+def device_random_state(device: torch.device) -> Callable[[], Tensor] | None:
+    """A function that reads the state of an accelerator's default generator, if it has one."""
+    if device.type in ("cpu", "meta"):
+        return None
+    read = getattr(torch.get_device_module(device.type), "get_rng_state", None)
+    return partial(read, device) if read else None
 
 
 class RandomState(NamedTuple):
@@ -28,10 +37,8 @@ class RandomState(NamedTuple):
     def now(cls, device: torch.device) -> RandomState:
         """The present state."""
         cpu = torch.default_generator.get_state()
-        if (kind := kind_of(device)) in ("cpu", "meta"):
-            return cls(cpu, device, None)
-        read = getattr(torch.get_device_module(kind), "get_rng_state", None)
-        return cls(cpu, device, read(device) if read else None)
+        read = device_random_state(device)
+        return cls(cpu, device, read() if read else None)
 
     def has_advanced(self) -> bool:
         """Whether random numbers have been drawn on the model's device since."""

@@ -8,23 +8,13 @@ from collections.abc import Sequence
 from pulsegrad.capture.moments.update import NormReading
 
 
-class _DeviceNorms:
-    """One optimizer's norms, which come from a device and are judged a step or two late."""
-
-    def __init__(self, count: int) -> None:
-        self.count = count
-        """How many parameters had a gradient at the latest step."""
-        self._awaited: NormReading | None = None
-        self._share = 1.0
-
-    def exchange(self, norms: NormReading, share: float) -> tuple[list[list[float]], float] | None:
-        """Take this step's norms and batch share. Gives an earlier step's, if they have just come."""
-        arrived = None
-        if self._awaited and self._awaited.ready:
-            arrived, self._awaited = (self._awaited.parts(), self._share), None
-        if not self._awaited:
-            self._awaited, self._share = norms, share
-        return arrived
+def _summed(parts: Sequence[list[float]]) -> tuple[float, int]:
+    """The norm of all gradients, and how many of them are not zero."""
+    norm, present = 0.0, 0
+    for values in parts:
+        norm = math.hypot(norm, *values)
+        present += len(values) - values.count(0.0)
+    return norm, present
 
 
 class SampleTrigger:
@@ -32,9 +22,11 @@ class SampleTrigger:
 
     def __init__(self) -> None:
         self._usual: dict[int, tuple[float, float, float, int]] = {}
-        self._on_device: dict[int, _DeviceNorms] = {}
+        self._counts: dict[int, int] = {}
+        """On a device, how many parameters had a gradient at the latest step."""
+        self._awaited: dict[int, tuple[NormReading, float]] = {}
+        """Norms on their way from there, with their batch's share. They are judged when they come."""
         self._settings: dict[int, tuple[object, float]] = {}
-        self._left_to_full_path = False
 
     def odd(self, key: int, norms: NormReading, share: float) -> bool:
         """Whether an optimizer's gradients have jumped or dropped, or some have come or gone.
@@ -43,44 +35,63 @@ class SampleTrigger:
         """
         if norms.on_host:
             return self._judge(key, norms.parts(), share)
-        if self._left_to_full_path:
-            self._left_to_full_path = False
+        is_odd = norms.count != self._counts.get(key, norms.count)
+        self._counts[key] = norms.count
+        if key in self._awaited and self._awaited[key][0].ready:
+            earlier, earlier_share = self._awaited.pop(key)
+            is_odd |= self._judge(key, earlier.parts(), earlier_share)
+        self._awaited.setdefault(key, (norms, share))
+        return is_odd
+
+    def put_off(self, key: int, norms: NormReading) -> None:
+        """Judge these norms of the fast path when they have come."""
+        self._awaited[key] = norms, 1.0
+
+    def catch_up(self, key: int) -> bool:
+        """Judge the awaited norms, if any. False if they may be odd, and are left for ``odd``."""
+        if key not in self._awaited:
             return True
-        if (late := self._on_device.get(key)) is None:
-            late = self._on_device[key] = _DeviceNorms(norms.count)
-        changed, late.count = norms.count != late.count, norms.count
-        arrived = late.exchange(norms, share)
-        return (arrived is not None and self._judge(key, *arrived)) or changed
-
-    def judge_routine(self, key: int, norms: NormReading) -> bool:
-        """For a step of the fast path on a device. False if it is odd.
-
-        The full path then takes the step, and gets the same answer from ``odd``.
-        """
-        self._left_to_full_path = self.odd(key, norms, 1.0)
-        return not self._left_to_full_path
+        norms, share = self._awaited[key]
+        if not norms.ready:
+            return False
+        norm, present = _summed(norms.parts())
+        if self._is_odd(key, norm, present, share):
+            return False
+        del self._awaited[key]
+        self._take_in(key, norm, present)
+        return True
 
     def _judge(self, key: int, parts: Sequence[list[float]], share: float) -> bool:
-        norm, present = 0.0, 0
-        for values in parts:
-            norm = math.hypot(norm, *values)
-            present += len(values) - values.count(0.0)
-        usual, low, high, before = self._usual.get(key) or (norm, norm, norm, present)
+        norm, present = _summed(parts)
+        is_odd = self._is_odd(key, norm, present, share)
+        if norm < math.inf:
+            self._take_in(key, norm, present)
+        return is_odd
+
+    def _is_odd(self, key: int, norm: float, present: int, share: float) -> bool:
         if not norm < math.inf:
             return True
+        usual, low, high, before = self._usual.get(key) or (norm, norm, norm, present)
         # A loss near zero has gradients that swing wildly, so they must also leave their range.
-        low_now, high_now = min(norm, 1.01 * low), max(norm, 0.999 * high)
-        self._usual[key] = 0.9 * usual + 0.1 * norm, low_now, high_now, present
         leapt = norm * share > max(8 * usual, 1.5 * high) > 0
         return leapt or norm / share < min(usual / 30, low / 3) or present != before
 
+    def _take_in(self, key: int, norm: float, present: int) -> None:
+        usual, low, high, _ = self._usual.get(key) or (norm, norm, norm, present)
+        self._usual[key] = usual, low, high, present
+        self.learn(key, (norm,))
+
+    def present(self, key: int) -> int:
+        """How many gradients were not zero, at the latest step that was judged."""
+        return self._usual[key][3]
+
     def usual_range(self, key: int) -> tuple[float, float]:
-        """Norms between these two are never odd."""
-        _, low, high, _ = self._usual[key]
+        """Norms between these two are never odd. The range is empty until some have been judged."""
+        _, low, high, _ = self._usual.get(key) or (0.0, math.inf, 0.0, 0)
         return low / 3, 1.5 * high
 
     def learn(self, key: int, norms: Sequence[float]) -> None:
-        """Take in some steps' norms from within that range."""
+        """Take in some steps' finite norms."""
         usual, low, high, present = self._usual[key]
         for norm in norms:
             usual = 0.9 * usual + 0.1 * norm

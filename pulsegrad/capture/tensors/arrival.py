@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from pulsegrad._util.devices import is_device_error
 from pulsegrad.capture.tensors import devices
 from pulsegrad.capture.tensors.devices import kind_of
 
@@ -16,6 +17,8 @@ PATIENCE = 5.0
 """Seconds after which training goes on without a value, since the device may have hung."""
 _OVERSLEEP, _LONGEST_SLEEP = 0.05, 0.01
 """A wait outlasts the device's work by at most this share of its length, and so many seconds."""
+_PROMPT = 50e-6
+"""A device that has run out of work answers within so many seconds."""
 _LAZY_DEVICES = ("xla", "lazy", "meta")
 """Any copy from these runs all the work that is pending."""
 
@@ -35,6 +38,31 @@ def _stream(device: torch.device) -> Any:
     if hasattr(torch, "accelerator"):
         return torch.accelerator.current_stream(device.index)
     return torch.get_device_module(device.type).current_stream(device)  # torch 2.5
+
+
+class PromptReader:
+    """Reads small tensors from a device that keeps up with the host, and so is idle anyway."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._was_prompt = True
+
+    def read(self, tensor: Tensor) -> Tensor | None:
+        """A copy on the host. None if the device has other work to do first, or has failed."""
+        try:
+            is_idle = _stream(self._device).query
+            if not (self._was_prompt or is_idle()):
+                return None
+            copy = tensor.to("cpu", non_blocking=True)
+            limit = time.perf_counter() + _PROMPT
+            while not (has_come := is_idle()) and time.perf_counter() < limit:
+                pass
+        except RuntimeError as error:
+            if not is_device_error(error):  # The loop will meet that by itself.
+                raise
+            return None
+        self._was_prompt = has_come
+        return copy if has_come else None
 
 
 class Arriving:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
+from itertools import islice
 from operator import attrgetter
 from threading import get_ident
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,23 +25,26 @@ from pulsegrad._private.pytorch import (
 )
 from pulsegrad.capture.attribution.backward_passes import BackwardPasses, SeenGradient
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
-from pulsegrad.capture.incidents.kept_passes import KeptPasses
+from pulsegrad.capture.incidents.kept_passes import KeptPasses, kept_outputs
 from pulsegrad.capture.moments.calls import ModelCall, RandomState
 from pulsegrad.capture.moments.update import Clip
 from pulsegrad.capture.step.fast.full_steps import next_full_step
+from pulsegrad.capture.step.fast.known_steps import KnownSteps
 from pulsegrad.capture.step.loop_skips import LoopSkips
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors import graph
-from pulsegrad.capture.tensors.norms import FEW, NormGroup, NormPlans, scalar
-
-Norms = TypeVar("Norms")
-"""The form in which a kind of path holds a step's gradient norms."""
+from pulsegrad.capture.tensors.norms import FEW, NormGroup, NormPlans
 
 grad_of = attrgetter("grad")
 
-Begun = tuple[int, Tensor, int]
-"""At the start of a call: the module's id, the random state and the number of the next node."""
+# These two are plain tuples, since one of each is made at every step.
+Begun = tuple[int, Tensor, Tensor | None, int]
+"""At the start of a call: the module's id, the random states of the CPU and of any device, and the
+number of the next node."""
+Gradients = tuple[Any, float | None, Any]
+"""Each gradient's norm, the norm of all, and the norm that any clipping goes by. While they are on
+a device, the first and the last are tensors and the second is None."""
 
 
 class Surroundings(NamedTuple):
@@ -53,25 +57,16 @@ class Surroundings(NamedTuple):
     """Of the first argument of each call. A batch of another size is looked at in full."""
 
 
-class Clipping(NamedTuple):
-    """A clipping of all the optimizer's gradients by their norm."""
-
-    norms: Any
-    limit: float
-    total: float | Tensor
-
-
 def batch_shape(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
     """The shape of a call's first argument, if that is a tensor."""
     first = args[0] if args else next(iter(kwargs.values()), None)
     return first.shape if type(first) is Tensor and not first.is_nested else None
 
 
-class FastPath(ABC, Generic[Norms]):
+class FastPath(ABC):
     """Made from the record of a step that took the full path. A subclass reads the numbers."""
 
-    reads_late = False
-    """Whether it learns that a loss or a gradient is bad only after it has taken it."""
+    is_on_device = False
 
     def __init__(self, optimizer: Optimizer, last: StepRecord, around: Surroundings) -> None:
         self.recorder = recorder = around.recorder
@@ -83,6 +78,9 @@ class FastPath(ABC, Generic[Norms]):
         self._device: torch.device = parameters[0].device
         self._parts = [part.ids for part in last.readings[0].parts]
         self._plan = around.plans.get(parameters)
+        self._known = KnownSteps(recorder, self._key, (*last.stepped.values(), None, *self._parts))
+        self._device_state: Callable[[], Tensor] | None = None
+        """Reads the random state of the model's device, unless that is the CPU."""
         self._rate = float(last.values["lr"])
         self._modes = recorder.model.modes()
         self._kept, self._skips = recorder.bad_steps.kept, around.skips
@@ -106,7 +104,8 @@ class FastPath(ABC, Generic[Norms]):
         """That parameter's, where it takes this to tell that the loop has cleared it."""
         self._nodes: range | None = None
         """Those of the backward pass, unless the full path already knows of that."""
-        self._clipping: Clipping | None = None
+        self._clipping: tuple[float, Gradients] | None = None
+        """The limit to which all gradients were clipped, and what they were before."""
 
     @classmethod
     def fits(cls, recorder: StepRecorder, optimizer: Optimizer, last: StepRecord) -> bool:
@@ -126,38 +125,36 @@ class FastPath(ABC, Generic[Norms]):
             and len(parts) > 0
             and all(type(p) is nn.Parameter and p.dtype is torch.float32 for p in parameters)
             and len({p.device for p in parameters}) == 1
-            and cls.can_read(last, parameters[0])
+            and cls.can_read(last, parameters)
         )
 
     # What depends on the device
 
     @staticmethod
     @abstractmethod
-    def can_read(last: StepRecord, parameter: Tensor) -> bool:
-        """Whether it can serve the step after this one, on the device of this parameter."""
+    def can_read(last: StepRecord, parameters: list[Tensor]) -> bool:
+        """Whether it can serve the step after this one, on the device of these parameters."""
 
     @abstractmethod
     def _read_loss(self, loss: Tensor) -> float | Tensor | None:
         """Its value. None if the full path must see it."""
 
     @abstractmethod
-    def _read_norms(self, parameters: list[Tensor]) -> Norms | None:
-        """Those of their gradients. None if the full path must see them."""
+    def _read_gradients(self, parameters: list[Tensor], total: Tensor | None) -> Gradients | None:
+        """``total`` is given if they are about to be clipped. None if the full path must see them."""
 
-    @abstractmethod
-    def _as_parts(self, norms: Norms) -> list[NormGroup]:
-        """The same, as the full path holds them."""
-
-    @abstractmethod
-    def _accept(self, loss: Any, norms: Norms, parameters: list[Tensor], rate: float) -> bool:
-        """Begin a routine update with these numbers. False if the full path must see them."""
+    def _accept_unread(self, gradients: Gradients, parameters: list[Tensor], rate: float) -> bool:
+        """Begin a routine update whose norms are on a device. False if the full path must take it."""
+        raise NotImplementedError
 
     def watch_gradients(self) -> None:
-        """They have been made or clipped, and the loop may now skip the step because of them."""
+        """On a device: they have been made or clipped, and the loop may now clear them."""
+        raise NotImplementedError
 
     def leave(self) -> None:
         """It takes no further step."""
         self.recorder.trigger.learn_rate(self._key, self._rate)
+        self._known.update_histories()
 
     # The model's calls
 
@@ -168,9 +165,7 @@ class FastPath(ABC, Generic[Norms]):
         # The loop may have dropped a batch, whose traces only the full path looks for.
         if any(made.module is call.module for made in self.recorder.coming.calls):
             return False
-        # A call that is only noted holds its graph. Late readers need every call kept in full.
-        is_wrapped = call.compiled or call.autocast or "forward" in vars(call.module)
-        if not (is_wrapped or self.reads_late):
+        if not (call.compiled or call.autocast or "forward" in vars(call.module)):
             self._modules[id(call.module)] = call.reference
         self.recorder.coming.add_call(call)
         return True
@@ -194,7 +189,8 @@ class FastPath(ABC, Generic[Norms]):
             or compiled_call(module)
         ):
             return None
-        return key, torch.default_generator.get_state(), sequence_number()
+        device_state = self._device_state() if self._device_state else None
+        return key, torch.default_generator.get_state(), device_state, sequence_number()
 
     def end_call(self, begun: Begun, args: Any, kwargs: Any, output: object) -> None:
         """The call has returned."""
@@ -208,8 +204,13 @@ class FastPath(ABC, Generic[Norms]):
         noted, self._calls = self._calls, {}
         if self.recorder.thread != get_ident():
             return
-        for (key, state, first_node), last_node, args, kwargs, output in noted.values():
-            random_state = RandomState(state, self._device, None)
+        for (
+            key,
+            state,
+            device_state,
+            first_node,
+        ), last_node, args, kwargs, output in noted.values():
+            random_state = RandomState(state, self._device, device_state)
             call = ModelCall(self._modules[key], args, kwargs, random_state, None, False)
             self._kept.add_call(call, range(first_node, last_node), output)
             self.recorder.coming.add_call(call)
@@ -240,6 +241,9 @@ class FastPath(ABC, Generic[Norms]):
             self._skips.forget_output()
             self._kept.keep_routine(loss, value)
             self.recorder.coming.add_pass()
+        elif self.is_on_device:  # An output would keep a model that is dropped on its device.
+            for key, noted in self._calls.items():
+                self._calls[key] = (*noted[:-1], kept_outputs(noted[-1]))
         return True
 
     def take_clipping(self, parameters: list[Tensor], limit: Any, total: Any) -> bool:
@@ -254,9 +258,9 @@ class FastPath(ABC, Generic[Norms]):
             or self.recorder.thread != get_ident()
         ):
             return False
-        if (norms := self._read_norms(parameters)) is None:
+        if (gradients := self._read_gradients(parameters, total)) is None:
             return False
-        self._clipping = Clipping(norms, float(limit), scalar(total))
+        self._clipping = float(limit), gradients
         return True
 
     def take_step(self, optimizer: Optimizer) -> bool:
@@ -277,20 +281,35 @@ class FastPath(ABC, Generic[Norms]):
             or (not optimizer.state and recorder.model.optimizers[self._key].stateful)
         ):
             return False
-        norms = clipping.norms if clipping else self._read_norms(parameters)
-        if norms is None or not self._accept(self._loss, norms, parameters, rate):
+        limit, gradients = clipping or (None, self._read_gradients(parameters, None))
+        if gradients is None:
+            return False
+        norms, norm, total = gradients
+        if norm is not None:
+            if self._nodes is None:
+                recorder.bad_steps.routine_step()
+            self._known.begin_update((self._loss, rate, limit, total, *norms), norm)
+        elif not self._accept_unread(gradients, parameters, rate):
             return False
         self._calls.clear()
         self._loss = self._clipping = None
         self._rate, self.served_shapes = rate, self._shapes
         return True
 
+    def _as_parts(self, gradients: Gradients) -> list[NormGroup]:
+        """Their norms, as the full path holds them."""
+        if isinstance(norms := gradients[0], Tensor):
+            return [NormGroup(self._parts[0], norms)]
+        rest = iter(norms)
+        return [NormGroup(ids, list(islice(rest, len(ids)))) for ids in self._parts]
+
     def _clip(self) -> Clip | None:
         """The present step's clipping, as the full path holds it."""
-        if (clipping := self._clipping) is None:
+        if self._clipping is None:
             return None
-        parts = self._as_parts(clipping.norms)
-        return Clip(self._plan.ids, parts, clipping.limit, clipping.total, frozenset(), False)
+        limit, gradients = self._clipping
+        parts, total = self._as_parts(gradients), gradients[2]
+        return Clip(self._plan.ids, parts, limit, total, frozenset(), False)
 
     def hand_over(self, passes: BackwardPasses) -> Clip | None:
         """Give the full path the calls and the pass that this has noted. Returns the clipping."""
@@ -299,11 +318,10 @@ class FastPath(ABC, Generic[Norms]):
         loss, self._loss = self._loss, None
         if loss is None or self._leaf is None or (leaf := self._leaf()) is None:
             return None
-        if self._nodes is None:
-            kept = self._kept.take_routine()
-        else:
-            kept = self._kept.keep_spared(self._nodes, float(loss))
+        if self._nodes is not None:
+            self._kept.keep_spared(self._nodes, float(loss))
             self.recorder.coming.add_pass()
+        kept = self._kept.take_routine()
         passes.add_finished(loss, leaf, self._gradient, self.recorder.thread, {KeptPasses: kept})
         if (clip := self._clip()) and self.recorder.is_on_this_thread:
             clip.remember([leaf])
