@@ -4,6 +4,7 @@ import gc
 import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import pulsegrad as pug
 from benchmarks.standin import late, waits
 from pulsegrad.capture.incidents.history import Level, NormHistory
+from pulsegrad.capture.incidents.readings import WeightCopy
 from pulsegrad.capture.step.fast.path import FastPath
+from pulsegrad.capture.step.queue import StepQueue
 from pulsegrad.capture.step.recorder import StepRecorder
 from tests.helpers import DEVICES, batch, mlp
 from tests.incidents.kit import SIZE, Net, data, fit, line_of, takes_root, watched
@@ -309,17 +312,26 @@ def test_a_nan_in_a_routine_step_is_traced_through_the_parts_of_a_model(monkeypa
     assert (incident.step, incident.where, incident.positions) == (70, "input", (7,))
 
 
+def fit_always_behind(model, x, y, device):
+    with late():
+        fit(model, x, y, device)
+
+
+def fit_behind_in_backward(model, x, y, device):
+    with ExitStack() as behind:
+        model.to(device).first.weight.register_hook(lambda _: behind.enter_context(late()))
+        fit(model, x, y, device, each=lambda step: behind.close())
+
+
+@pytest.mark.parametrize("train", [fit_always_behind, fit_behind_in_backward])
 def test_a_nan_gradient_that_arrives_a_step_late_is_traced_with_the_earlier_weights(
-    standin, routine_steps
+    standin, routine_steps, train
 ):
     x, y = data(72 * SIZE)
     x[69 * SIZE + 3, -1] = -1.0
-
-    def train():
-        with late():
-            fit(Net(takes_root), x, y, standin)
-
-    (incident,) = watched(train, sample_every=1000).incidents
+    (incident,) = watched(
+        lambda: train(Net(takes_root), x, y, standin), sample_every=1000
+    ).incidents
     assert 70 in routine_steps
     assert (incident.step, incident.where, incident.rows) == (70, "backward", (69 * SIZE + 3,))
     assert incident.source == line_of(takes_root, ".sqrt()")
@@ -337,6 +349,33 @@ def test_a_model_that_is_dropped_within_a_routine_step_leaves_its_device(standin
         del model, optimizer
         gc.collect()
         assert routine_steps[-1] == 61 and [weight() for weight in weights] == [None] * 4
+
+
+@pytest.mark.parametrize(("pace", "keeps_up"), [(nullcontext, True), (late, False)])
+def test_only_a_device_that_is_behind_has_its_weights_copied(standin, pace, keeps_up, monkeypatch):
+    monkeypatch.setattr(StepRecorder, "request_sample", lambda recorder: None)
+    model, copies, rows = mlp().to(standin), Mock(), Mock()
+    model.clips, optimizer = True, torch.optim.SGD(model.parameters(), 1e-3)
+    with pug.init(sample_every=1000), pace():
+        for _ in range(50):
+            routine(model, optimizer)
+        monkeypatch.setattr(WeightCopy, "take", copies)
+        monkeypatch.setattr(StepQueue, "add_row", rows)
+        for _ in range(10):
+            routine(model, optimizer)
+    assert (copies.called, rows.called) == (not keeps_up, keeps_up)
+
+
+def test_the_graph_of_a_dropped_call_is_gone_before_the_next_call(device, routine_steps):
+    model = mlp().to(device)
+    model.clips, optimizer = False, torch.optim.SGD(model.parameters(), 1e-3)
+    with pug.init(sample_every=1000):
+        for _ in range(60):
+            routine(model, optimizer)
+        output, held = weakref.ref(model(batch_for(model)[0])), []
+        model[0].register_forward_pre_hook(lambda *call: held.append(output() is not None))
+        routine(model, optimizer)
+    assert 60 in routine_steps and held == [False]
 
 
 def test_a_routine_step_neither_changes_training_nor_lets_a_device_run_dry(
