@@ -47,6 +47,10 @@ class StepValues:
         """Record an exact observation."""
         self.events.append(Event(self.step, name, tuple(modules), data or {}))
 
+    def set_status(self, kind: str, status: str, why: str = "") -> None:
+        """As ``MeasuredRun.checked`` and its kin, for what only the worker can know."""
+        self.event("check", (), {"kind": kind, "status": status, "why": why})
+
 
 class DeferredWork:
     """Work that one step leaves for the worker."""

@@ -264,13 +264,11 @@ def _judge(copy: _Copy, look: _Look, numbers: StepValues, values: Floats, live: 
         since = numbers.step - look.count + copy.found_at
         data |= {"copy": copy.name, "role": copy.role, "steps": look.count - copy.found_at}
         numbers.event(KIND, (), data | {"since": since})
-    status, why = "passed", ""
     if copy.state == "unknown" and not has_changed and copy.role:
-        status, why = (
-            "could_not_check",
-            f"`{copy.name}` has not moved yet, and may be meant to wait",
-        )
-    numbers.event("check", (), {"kind": KIND, "status": status, "why": why})
+        why = f"`{copy.name}` has not moved yet, and may be meant to wait"
+        numbers.set_status(KIND, "could_not_check", why)
+    else:
+        numbers.set_status(KIND, "passed")
 
 
 def _is_rounded_away(look: _Look, stuck: float, has_changed: bool, is_coarse: bool) -> bool:

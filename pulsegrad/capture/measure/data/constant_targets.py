@@ -13,7 +13,6 @@ from pulsegrad.capture.measure.data.eager import Operations
 from pulsegrad.capture.measure.data.heads import BINARY, UNREDUCED, Head, head_of
 from pulsegrad.capture.measure.data.only_loss import NONE_FOUND, OnlyLoss, only_loss
 from pulsegrad.capture.measure.data.traced import TracedGraphs
-from pulsegrad.capture.measure.repetition.batches import set_status
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
 from pulsegrad.capture.moments.step import Step
@@ -77,12 +76,12 @@ class _Targets:
         self._first = self._first or (look, low, numbers.step)
         if not low == high == self._first[1]:
             self.have_varied = True
-            set_status(numbers, _KIND, "passed")
+            numbers.set_status(_KIND, "passed")
             if self._is_reported:
                 numbers.event(_KIND, (), {"resolved": True})
             return
         if not self._passes:
-            set_status(numbers, _KIND, "could_not_check", _TOO_FEW)
+            numbers.set_status(_KIND, "could_not_check", _TOO_FEW)
         self._passes, self._rows = self._passes + 1, self._rows + look.rows
         self._is_masked |= bool(unmasked[0] < unmasked[1])
         self.report(_FEWEST_BINARY_ROWS, numbers)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from pulsegrad._util.source import user_line
 from pulsegrad.capture.measure.data.arguments import arguments_of
-from pulsegrad.capture.measure.repetition.batches import set_status
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
 from pulsegrad.capture.moments.step import Step
@@ -133,7 +132,7 @@ class _Comparison:
     ) -> None:
         if self.is_settled or not all(0 < values.std() < np.inf for values in (trained, evaluated)):
             return
-        set_status(numbers, _KIND, "passed")
+        numbers.set_status(_KIND, "passed")
         differ = _differ(seen.kind, seen.rows, trained, evaluated)
         self.is_settled = differ or not _is_made_up(evaluated)
         if differ:

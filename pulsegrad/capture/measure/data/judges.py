@@ -68,5 +68,4 @@ class Judge:
     def _tell(self, numbers: StepValues, status: Unseen) -> None:
         if status != self._told and not (self._told and self._told.status == "passed"):
             self._told = status
-            data = {"kind": self.kind, "status": status.status, "why": status.why}
-            numbers.event("check", (), data)
+            numbers.set_status(self.kind, status.status, status.why)

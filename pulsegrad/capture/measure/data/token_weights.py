@@ -30,7 +30,7 @@ class TokenWeights:
         if len(passes) < 2:
             return
         if not self._steps:
-            numbers.event("check", (), {"kind": self.kind, "status": "passed", "why": ""})
+            numbers.set_status(self.kind, "passed")
         self._steps += 1
         (fewest, heaviest), (most, lightest) = passes[0], passes[-1]
         ratio = heaviest / lightest

@@ -13,7 +13,6 @@ from pulsegrad.capture.measure.data.arguments import arguments_of
 from pulsegrad.capture.measure.data.eager import Operations
 from pulsegrad.capture.measure.data.only_loss import only_loss
 from pulsegrad.capture.measure.data.traced import TracedGraphs
-from pulsegrad.capture.measure.repetition.batches import set_status
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.loaders import Loaders
 from pulsegrad.capture.moments.loss_graph import LossGraph
@@ -55,9 +54,9 @@ class _Counts:
         is_enough = trained.total() >= _ROWS_PER_CLASS * len(trained) > 0
         # Labels beyond the layer's classes are of another task, such as retrieval of new people.
         if not is_enough or evaluated.total() < _FEWEST_EVALUATED or max(evaluated) >= classes:
-            set_status(numbers, _KIND, "not_applicable", _NOT_COMPARABLE)
+            numbers.set_status(_KIND, "not_applicable", _NOT_COMPARABLE)
             return
-        set_status(numbers, _KIND, "passed")
+        numbers.set_status(_KIND, "passed")
         unseen = sorted(evaluated.keys() - trained.keys())
         share = sum(evaluated[value] for value in unseen) / evaluated.total()
         # Continual learning is evaluated on its present classes as well as on later ones.

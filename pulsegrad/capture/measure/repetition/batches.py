@@ -12,7 +12,6 @@ from torch import Tensor
 
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.loaders import Loaders, Stream
-from pulsegrad.capture.tensors.deferred import StepValues
 from pulsegrad.capture.tensors.elements import pick
 from pulsegrad.capture.tensors.nested import named_tensors
 from pulsegrad.window import Floats
@@ -56,8 +55,3 @@ def fingerprint(arrays: Iterable[Floats]) -> str:
 def training_stream(loaders: Loaders) -> Stream | None:
     """The loader that was read last, leaving out those that feed evaluation."""
     return next((s for s in loaders.streams() if s.batches and not s.evaluates), None)
-
-
-def set_status(numbers: StepValues, kind: str, status: str, why: str = "") -> None:
-    """As ``MeasuredRun.checked`` and its kin, for what only the worker can know."""
-    numbers.event("check", (), {"kind": kind, "status": status, "why": why})
