@@ -78,11 +78,11 @@ def arguments(**settings):
     return {"output_dir": "out", "use_cpu": True} | quiet | plan | backend | settings
 
 
-def run_trainer(model, rows, collator=None, cls=None, **settings):
+def run_trainer(model, rows, collator=None, cls=None, held_out=None, **settings):
     from transformers import PrinterCallback, Trainer, TrainingArguments
 
     args = TrainingArguments(**arguments(remove_unused_columns=False, **settings))
-    trainer = (cls or Trainer)(model, args, data_collator=collator, train_dataset=rows)
+    trainer = (cls or Trainer)(model, args, collator, train_dataset=rows, eval_dataset=held_out)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
 
