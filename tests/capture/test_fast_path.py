@@ -18,6 +18,7 @@ import pulsegrad as pug
 from benchmarks.standin import late, waits
 from pulsegrad.capture.incidents.history import Level, NormHistory
 from pulsegrad.capture.incidents.readings import WeightCopy
+from pulsegrad.capture.step.fast.noted_calls import NotedCalls
 from pulsegrad.capture.step.fast.path import FastPath
 from pulsegrad.capture.step.queue import StepQueue
 from pulsegrad.capture.step.recorder import StepRecorder
@@ -299,17 +300,72 @@ def test_a_bad_row_in_a_routine_step_is_found_by_a_second_run(device, clips, rou
 
 
 def test_a_nan_in_a_routine_step_is_traced_through_the_parts_of_a_model(monkeypatch):
-    noted, end_call = [], FastPath.end_call
+    noted, end = [], NotedCalls.end
     monkeypatch.setattr(
-        FastPath,
-        "end_call",
-        lambda path, *call: noted.append(path.recorder.count + 1) or end_call(path, *call),
+        NotedCalls,
+        "end",
+        lambda calls, *call: noted.append(calls._recorder.count + 1) or end(calls, *call),
     )
     torch.manual_seed(0)
     train_to_a_bad_row(InParts())
     assert noted.count(70) == 3
     (incident,) = pug.load().incidents
     assert (incident.step, incident.where, incident.positions) == (70, "input", (7,))
+
+
+def test_a_step_that_is_skipped_for_a_norm_within_the_usual_range_keeps_its_number(
+    device, routine_steps
+):
+    torch.manual_seed(0)
+    model = mlp().to(device)
+    optimizer, (x, y) = torch.optim.SGD(model.parameters(), 1e-9), batch_for(model)
+    with pug.init(sample_every=1000):
+        norms = []
+        for step in range(1, 76):
+            output = model(x)
+            output.register_hook(partial(torch.mul, other=4 if step in (20, 70, 73) else 1))
+            nn.functional.cross_entropy(output, y).backward()
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1).item())
+            if norms[-1] < 3 * norms[0]:
+                optimizer.step()
+            optimizer.zero_grad()
+    run = pug.load()
+    assert {70, 73} <= set(routine_steps)
+    assert (run.run.steps, run.series("skipped").steps.tolist()) == (75, [20, 70, 73])
+
+
+def test_a_batch_that_is_overwritten_in_a_routine_step_is_not_run_again(device, routine_steps):
+    torch.manual_seed(0)
+    model = mlp().to(device)
+    optimizer, (x, y) = torch.optim.SGD(model.parameters(), 1e-3), batch_for(model)
+    with pug.init(sample_every=1000):
+        for step in range(1, 71):
+            output = model(x)
+            output.register_hook(partial(torch.mul, other=torch.nan if step == 70 else 1))
+            nn.functional.cross_entropy(output, y).backward()
+            x.add_(1e-3)
+            optimizer.step()
+            optimizer.zero_grad()
+    (incident,) = pug.load().incidents
+    assert (routine_steps[-1], incident.second_run) == (70, "not_made")
+    assert incident.obstacle == "the loop has overwritten the batch"
+
+
+@pytest.mark.parametrize("at", [30, 70])
+def test_a_term_that_joins_the_loss_late_is_looked_into(device, at):
+    torch.manual_seed(0)
+    model = mlp().to(device)
+    optimizer, (x, y) = torch.optim.SGD(model.parameters(), 1e-3), batch_for(model)
+    with pug.init(sample_every=1000):
+        for step in range(1, at + 1):
+            loss = nn.functional.cross_entropy(output := model(x), y)
+            if step == at:
+                loss = loss + (output - output.detach()).square().sum().sqrt()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    (incident,) = pug.load().incidents
+    assert (incident.step, incident.where, incident.operation) == (at, "loss_backward", "sqrt")
 
 
 def fit_always_behind(model, x, y, device):
@@ -337,18 +393,26 @@ def test_a_nan_gradient_that_arrives_a_step_late_is_traced_with_the_earlier_weig
     assert incident.source == line_of(takes_root, ".sqrt()")
 
 
-def test_a_model_that_is_dropped_within_a_routine_step_leaves_its_device(standin, routine_steps):
+@pytest.mark.parametrize("runs_backward", [True, False])
+def test_a_model_that_is_dropped_within_a_routine_step_leaves_its_device(
+    standin, routine_steps, runs_backward
+):
     model = mlp().to(standin)
     model.clips, optimizer = True, torch.optim.SGD(model.parameters(), 1e-3)
     weights = [weakref.ref(parameter) for parameter in model.parameters()]
     with pug.init(sample_every=1000):
         for _ in range(60):
             routine(model, optimizer)
-        loss_of(model).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        del model, optimizer
+        loss = loss_of(model)
+        if runs_backward:
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        del model, optimizer, loss
         gc.collect()
-        assert routine_steps[-1] == 61 and [weight() for weight in weights] == [None] * 4
+        assert (
+            routine_steps[-1] == 60 + runs_backward
+            and [weight() for weight in weights] == [None] * 4
+        )
 
 
 @pytest.mark.parametrize(("pace", "keeps_up"), [(nullcontext, True), (late, False)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ from pulsegrad.capture.tensors.nested import is_plain, map_tensors, named_tensor
 
 _MOST_CALLS = 16
 _MOST_OUTPUTS = 8
+_MOST_LENGTHS = 256
 _MOST_PASSES, _MOST_BYTES = 64, 256 << 20
 """Under long accumulation, the passes with the lowest losses give up their batches."""
 _LOOK_EVERY, _RAREST_LOOK, _SHARE_OF_RUN = 64, 512, 16
@@ -106,17 +107,15 @@ def _without_graph(kept: KeptCall) -> KeptCall:
     return KeptCall(call, kept.nodes, kept.outputs, kept.version)
 
 
-def first_version(call: ModelCall) -> int:
-    """A number that changes when the call's first argument is written to."""
-    first = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
+def first_version(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:
+    """A number that changes when a call's first argument is written to."""
+    first = args[0] if args else next(iter(kwargs.values()), None)
     usable = type(first) is Tensor and not first.is_inference()
     return pytorch.version(first) if usable and first is not None else 0
 
 
 def kept_outputs(output: object) -> KeptOutputs:
     """What is kept of a call's output. It holds no graph."""
-    if type(output) is KeptOutputs:
-        return output
     found = KeptOutputs()
     if type(output) is Tensor and output.layout is torch.strided and not output.is_nested:
         if output.requires_grad and output.nbytes <= LARGEST_KEPT:
@@ -153,6 +152,8 @@ class KeptPasses(Tap):
         self._on_close: list[Callable[[], None]] = []
         self._safe_for = 0
         """For so many more passes, the loss's code is taken to be what it was: safe."""
+        self._safe_lengths: set[int | None] = set()
+        """How many nodes each safe loss had after the last call. Another count means other code."""
         self._passes = 0
         """Since the latest model was first called."""
         self._typical = 0.0
@@ -186,7 +187,10 @@ class KeptPasses(Tap):
         """It has called one for training."""
         if call.is_dry_run:
             return
-        self.add_call(call, range(self._thread.call_began, pytorch.sequence_number()), output)
+        nodes = range(self._thread.call_began, pytorch.sequence_number())
+        with pytorch.hidden_from_modes():
+            outputs, version = kept_outputs(output), first_version(call.args, call.kwargs)
+        self.add_call(KeptCall(call, nodes, outputs, version))
         key = id(call.reference())
         known = self._callers.get(key)
         is_new = known is None or known[0] is not call.reference
@@ -199,11 +203,10 @@ class KeptPasses(Tap):
         if self.lines.wanted:
             self.lines.start()
 
-    def add_call(self, call: ModelCall, nodes: range, output: object) -> None:
-        """Keep a call that made the autograd nodes with these numbers."""
+    def add_call(self, call: KeptCall) -> None:
+        """Keep it for the next backward pass."""
         calls = self._thread.calls
-        with pytorch.hidden_from_modes():
-            calls.append(KeptCall(call, nodes, kept_outputs(output), first_version(call)))
+        calls.append(call)
         if len(calls) > _MOST_CALLS:
             del calls[0]
 
@@ -212,10 +215,14 @@ class KeptPasses(Tap):
         reference, line = self._callers.get(id(call.reference()), (None, None))
         return line if reference is call.reference else None
 
-    def spare_pass(self, value: float) -> range | None:
-        """For a pass of the fast path: its nodes' numbers, unless its code should be read."""
+    def spare_pass(self, value: float | Tensor, operations: int | None) -> range | None:
+        """For a pass of the fast path: its nodes' numbers, unless its code should be read.
+
+        ``operations`` is how many of them came after the model's last call.
+        """
         thread = self._thread
-        if self._safe_for <= 0 or self.lines.recording or thread.calls:
+        is_as_before = self._safe_for > 0 and operations in self._safe_lengths
+        if not (isinstance(value, float) and is_as_before) or self.lines.recording or thread.calls:
             return None
         self._safe_for -= 1
         self._passes += 1
@@ -242,11 +249,16 @@ class KeptPasses(Tap):
             self.lines.stop()
         thread, now = self._thread, pytorch.sequence_number()
         kept = KeptPass(thread.calls, range(thread.pass_began, now), self._send(loss.value))
+        operations = now - thread.calls[-1].nodes.stop if thread.calls else None
+        if operations not in self._safe_lengths:
+            self._safe_for = 0
         thread.calls, thread.pass_began = [], now
         self._passes += 1
         if len(loss.roots) == 1 and self._needs_code(loss.value):
             with pytorch.hidden_from_modes():
                 self._read_code(kept, loss.roots[0])
+            if self._safe_for and len(self._safe_lengths) < _MOST_LENGTHS:
+                self._safe_lengths.add(operations)
         self._make_room(kept)
         return kept
 

@@ -48,13 +48,13 @@ def _call(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: An
         return original(*args, **kwargs)
     apart = pytorch.outside_compiler if pytorch.frame_compiler() else operator.call
     fast_path = calls.shortcut.usable if apart is operator.call else None
-    if fast_path and (begun := fast_path.begin_call(module, args, kwargs)):
+    if fast_path and (begun := fast_path.calls.begin(module, args, kwargs)):
         _thread.inside = True
         try:
             output = original(*args, **kwargs)
         finally:
             _thread.inside = False
-        fast_path.end_call(begun, args, kwargs, output)
+        fast_path.calls.end(begun, args, kwargs, output)
         return output
     if (call := apart(calls.enter, module, args, kwargs)) is None:
         return original(*args, **kwargs)

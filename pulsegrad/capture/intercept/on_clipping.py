@@ -77,7 +77,7 @@ class OnClipping:
         path = shortcut.usable
         if path and shortcut.offer(FastPath.take_clipping, path, parameters, max_norm, total):
             result = work(parameters)
-            if path.is_on_device:
+            if path.is_on_device or path.may_be_skipped:
                 guard.run_plainly(path.watch_gradients)
             return result
         clip = guard.run(self.before, parameters, max_norm, 0.0 if total is None else total)

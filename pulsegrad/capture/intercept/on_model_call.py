@@ -24,7 +24,7 @@ class OnModelCall:
         if loop.guard.on:
             # Before the call, since the notes may hold the graph of one that the loop has dropped.
             if (path := loop.shortcut.path) and torch.is_grad_enabled():
-                loop.guard.run_plainly(path.tell_calls)
+                loop.guard.run_plainly(path.calls.tell)
             loop.guard.run_plainly(loop.kept.entering, call)
         for recorder in loop.router.recorders:
             trace = recorder.coming.trace
@@ -45,7 +45,7 @@ class OnModelCall:
                 guard.run(self._methods.wrap_imported)
             self._unheard.model_called(key, output)
             guard.run_plainly(self._loop.kept.called, call, output)
-            if shortcut.takes_call(call):
+            if shortcut.takes_call(call, output):
                 return
             if shortcut.serves(key):
                 guard.end_fast_path()

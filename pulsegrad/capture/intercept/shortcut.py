@@ -14,9 +14,10 @@ from pulsegrad.capture.attribution.backward_passes import BackwardPasses
 from pulsegrad.capture.intercept.clipping import Clips
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.pause import pause
+from pulsegrad.capture.step.fast.noted_calls import batch_shape
 from pulsegrad.capture.step.fast.on_device import DevicePath
 from pulsegrad.capture.step.fast.on_host import HostPath
-from pulsegrad.capture.step.fast.path import FastPath, Surroundings, batch_shape
+from pulsegrad.capture.step.fast.path import FastPath, Surroundings
 from pulsegrad.capture.step.loop_skips import LoopSkips
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors.norms import NormPlans
@@ -75,11 +76,11 @@ class Shortcut:
         """Whether there is a fast path for the model that has the module with this id."""
         return self.path is not None and key in self.path.recorder.model.index.all_modules
 
-    def takes_call(self, call: ModelCall) -> bool:
+    def takes_call(self, call: ModelCall, output: object) -> bool:
         """For a training call that came the full way. False if the full path must take it."""
         path, key = self.usable, id(call.module)
         self._latest_calls.append((key, batch_shape(call.args, call.kwargs)))
-        return path is not None and self.serves(key) and path.takes_call(call)
+        return path is not None and self.serves(key) and path.calls.take(call, output)
 
     def end_step(self, path: FastPath) -> None:
         """The update of a step that took the fast path has been made."""

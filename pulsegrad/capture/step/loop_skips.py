@@ -111,10 +111,17 @@ class LoopSkips(threading.local):
                 self.unapplied = Unapplied(*witness, loss, norm, scales)
                 return
 
-    def stepped(self) -> None:
-        """An optimizer has used the gradients."""
+    def may_be_bad(self, norm: Tensor | float | None) -> bool:
+        """False if a step with this norm would not count as skipped on purpose. It never waits."""
+        usual = self._applied_norm
+        return not (type(norm) is float and type(usual) is float and norm <= _LEAP * usual)
+
+    def stepped(self, clipped_by: Tensor | float | None = None) -> None:
+        """An optimizer has used the gradients. ``clipped_by`` is for those that were not followed."""
         if self.unapplied is not None:
             self._applied_norm = self.unapplied.norm
+        elif clipped_by is not None:
+            self._applied_norm = clipped_by
         self._streak = self._streak + 1 if self._thrown_away else 0
         self.unapplied, self._thrown_away = None, False
 
@@ -159,5 +166,8 @@ class LoopSkips(threading.local):
                     _check_later(recorder, "forward", earlier[1])
         tensor = output if type(output) is Tensor else first_tensor(output)
         if tensor is not None and tensor.requires_grad and is_plain(tensor):
-            kept = tensor.detach()
-            self.output = key, torch.linalg.vector_norm(kept) if kept.numel() > _LARGE else kept
+            self.keep_output(key, tensor.detach())
+
+    def keep_output(self, key: int, output: Tensor) -> None:
+        """Keep a model's detached output until backward runs."""
+        self.output = key, torch.linalg.vector_norm(output) if output.numel() > _LARGE else output

@@ -81,14 +81,13 @@ class SampleTrigger:
         self._usual[key] = usual, low, high, present
         self.learn(key, (norm,))
 
-    def present(self, key: int) -> int:
-        """How many gradients were not zero, at the latest step that was judged."""
-        return self._usual[key][3]
+    def routine_norms(self, key: int) -> tuple[float, float, int]:
+        """A norm between the first two is never odd, if so many gradients are not zero.
 
-    def usual_range(self, key: int) -> tuple[float, float]:
-        """Norms between these two are never odd. The range is empty until some have been judged."""
-        _, low, high, _ = self._usual.get(key) or (0.0, math.inf, 0.0, 0)
-        return low / 3, 1.5 * high
+        The range is empty until some norms have been judged.
+        """
+        _, low, high, present = self._usual.get(key) or (0.0, math.inf, 0.0, 0)
+        return low / 3, 1.5 * high, present
 
     def learn(self, key: int, norms: Sequence[float]) -> None:
         """Take in some steps' finite norms."""

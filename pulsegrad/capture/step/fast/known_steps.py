@@ -18,6 +18,8 @@ class KnownSteps:
     def __init__(self, recorder: StepRecorder, key: int, arrangement: tuple[Any, ...]) -> None:
         self.loss_bar = self.lowest_norm = self.highest_norm = 0.0
         """Within these, a loss and a gradient norm are neither sampled nor looked into."""
+        self.present = 0
+        """How many of a routine step's gradients are not zero."""
         self._recorder, self._key, self._arrangement = recorder, key, arrangement
         self._new_losses: list[float] = []
         self._new_norms: list[float] = []
@@ -48,5 +50,5 @@ class KnownSteps:
             judge.norms(key).learn(*norms)
             trigger.learn(key, norms)
         self.loss_bar = judge.losses.bar
-        self.lowest_norm, highest = trigger.usual_range(key)
+        self.lowest_norm, highest, self.present = trigger.routine_norms(key)
         self.highest_norm = min(highest, judge.norms(key).bar)

@@ -8,7 +8,6 @@ leaves a record with tensors, and its gradients are judged at the next step.
 from __future__ import annotations
 
 import math
-import weakref
 from functools import partial
 from typing import Any
 
@@ -16,11 +15,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pulsegrad._private.pytorch import foreach_norm, set_grad_enabled, version
+from pulsegrad._private.pytorch import foreach_norm, set_grad_enabled
 from pulsegrad._util.devices import is_device_error
-from pulsegrad.capture.moments.calls import device_random_state
 from pulsegrad.capture.moments.update import GradientNorms, NormReading
-from pulsegrad.capture.step.fast.path import FastPath, Gradients, Surroundings, grad_of
+from pulsegrad.capture.step.fast.path import (
+    FastPath,
+    KnownNorms,
+    Norms,
+    Surroundings,
+    UnreadNorms,
+    grad_of,
+)
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.tensors.arrival import PromptReader, is_free
 from pulsegrad.capture.tensors.norms import scalar
@@ -34,11 +39,10 @@ class DevicePath(FastPath):
     def __init__(self, optimizer: Optimizer, last: StepRecord, around: Surroundings) -> None:
         super().__init__(optimizer, last, around)
         (self._counted,) = last.stepped.values()
-        self._device_state = device_random_state(self._device)
         self._reader = PromptReader(self._device)
         self._has_all_gradients = self._parts == [self._ids]
-        self._has_put_off = True
-        """Whether the norms of an earlier step may still await their judgement."""
+        self._has_caught_up = False
+        """Whether the norms of all earlier steps are known to have been judged."""
 
     @staticmethod
     def can_read(last: StepRecord, parameters: list[Tensor]) -> bool:
@@ -50,12 +54,10 @@ class DevicePath(FastPath):
             return None
         if (copy := self._reader.read(loss.detach())) is None:
             return scalar(loss)
-        if self._has_put_off and not self._judge_earlier_step():
-            return None
         value: float = copy.item()
-        return value if -math.inf < value < self._known.loss_bar else None
+        return value if self._catch_up() and self._is_usual_loss(value) else None
 
-    def _read_gradients(self, parameters: list[Tensor], total: Tensor | None) -> Gradients | None:
+    def _read_norms(self, parameters: list[Tensor], total: Tensor | None) -> Norms | None:
         grads = list(map(grad_of, parameters))
         if not self._has_all_gradients:
             present = [key for key, grad in zip(self._ids, grads, strict=True) if grad is not None]
@@ -70,76 +72,69 @@ class DevicePath(FastPath):
         if values.requires_grad:  # As after ``backward(create_graph=True)``.
             return None
         if type(self._loss) is not float or (copy := self._reader.read(values)) is None:
-            return (values, None, None) if total is None else (values[:-1], None, values[-1])
-        numbers = copy.tolist()
-        clipped_by = None if total is None else numbers.pop()
-        norm = math.hypot(*numbers)
-        return (numbers, norm, clipped_by) if self._is_usual(numbers, norm) else None
+            return (
+                UnreadNorms(values, None) if total is None else UnreadNorms(values[:-1], values[-1])
+            )
+        each = copy.tolist()
+        clipped_by = None if total is None else each.pop()
+        known, whole = self._known, math.hypot(*each)
+        is_in_range = known.lowest_norm <= whole <= known.highest_norm
+        if not is_in_range or len(each) - each.count(0.0) != known.present:
+            return None
+        return KnownNorms(each, whole, clipped_by)
 
-    def _is_usual(self, norms: list[float], norm: float) -> bool:
-        known, present = self._known, len(norms) - norms.count(0.0)
-        is_in_range = known.lowest_norm <= norm <= known.highest_norm
-        return is_in_range and present == self.recorder.trigger.present(self._key)
+    def _is_usual_loss(self, loss: float) -> bool:
+        return -math.inf < loss < self._known.loss_bar
 
-    def watch_gradients(self) -> None:
-        leaf = self._leaf() if self._leaf else None
-        if leaf is None or (grad := leaf.grad) is None:
-            return
-        self._gradient = weakref.ref(grad), version(grad)
-        # Numbers that are known are usual, and no reason for the loop to skip the step.
-        if clipping := self._clipping:
-            if type(total := clipping[1][2]) is not float:
-                self._skips.watch([leaf], None, total, {})
-        elif type(self._loss) is not float:
-            self._skips.watch([leaf], self._loss, None, {})
+    def _catch_up(self) -> bool:
+        """Judge norms that were put off, once this step's loss has come, and so they have too.
 
-    # While the device is behind
+        False if they may be bad, so that the full path must judge them.
+        """
+        if not self._has_caught_up:
+            recorder, key = self.recorder, self._key
+            self._has_caught_up = recorder.bad_steps.catch_up(key) and recorder.trigger.catch_up(
+                key
+            )
+            self._known.update_histories()
+        return self._has_caught_up
 
-    def _accept_unread(self, gradients: Gradients, parameters: list[Tensor], rate: float) -> bool:
+    def _accept(
+        self, norms: Norms, limit: float | None, parameters: list[Tensor], rate: float
+    ) -> bool:
+        if isinstance(norms, KnownNorms):
+            return super()._accept(norms, limit, parameters, rate)
         recorder, key = self.recorder, self._key
-        readings = [GradientNorms(self._as_parts(gradients), False, self._clip())]
+        readings = [GradientNorms(self._as_parts(norms), False, self._clip())]
+        self._known.update_histories()
         try:
-            reading = NormReading(readings, None)
-            if (loss := self._usual_loss()) is None:
+            reading, loss = NormReading(readings, None), self._await_loss()
+            if loss is None or not (self._catch_up() and self._is_usual_loss(loss)):
                 return False
         except RuntimeError as error:
             if not is_device_error(error):  # The full path keeps what it can of such a step.
                 raise
             return False
-        if self._nodes is not None:
-            self.tell_calls()
-            self._kept.keep_spared(self._nodes, loss)
+        if self._spared_nodes is not None:
+            self.calls.tell()
+            self._kept.keep_spared(self._spared_nodes, loss)
         record = StepRecord(0, recorder.model.index)
         record.add_optimizer(key, self._counted, recorder.model.index, [loss], None)
         record.add_norms(readings, parameters)
         number = recorder.before_routine_update(partial(self._queue_record, record, rate))
-        self._has_put_off = True
+        self._has_caught_up = False
         recorder.trigger.put_off(key, reading)
         enabled = torch.is_grad_enabled()
         try:
             recorder.bad_steps.put_off_routine(number, key, reading, parameters)
         finally:
             set_grad_enabled(enabled)  # Ctrl-C can keep a no_grad() from ending.
-        self._skips.stepped()
         return True
 
-    def _usual_loss(self) -> float | None:
-        """Wait for the loss. None if it is not routine, or the step before this one was not."""
+    def _await_loss(self) -> float | None:
         if isinstance(self._loss, float):
-            self._known.update_histories()
             return self._loss
-        loss = self._kept.routine.loss if self._kept.routine else None
-        if loss is None or not self._judge_earlier_step():
-            return None
-        return loss if -math.inf < loss < self._known.loss_bar else None
-
-    def _judge_earlier_step(self) -> bool:
-        """Its norms came before this step's loss. False if the full path must judge them."""
-        recorder, key = self.recorder, self._key
-        is_routine = recorder.bad_steps.catch_up(key) and recorder.trigger.catch_up(key)
-        self._known.update_histories()
-        self._has_put_off = not is_routine
-        return is_routine
+        return self._kept.routine.loss if self._kept.routine else None
 
     def _queue_record(
         self, record: StepRecord, rate: float, number: int, seconds: float, bindings: Any

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pulsegrad._private.pytorch import foreach_norm
-from pulsegrad.capture.step.fast.path import FastPath, Gradients, Surroundings, grad_of
+from pulsegrad.capture.step.fast.path import FastPath, KnownNorms, Surroundings, grad_of
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.tensors.norms import TINY, Values
 
@@ -37,7 +37,7 @@ class HostPath(FastPath):
         is_usual = type(value) is float and -math.inf < value < self._known.loss_bar
         return value if is_usual else None
 
-    def _read_gradients(self, parameters: list[Tensor], total: Tensor | None) -> Gradients | None:
+    def _read_norms(self, parameters: list[Tensor], total: Tensor | None) -> KnownNorms | None:
         grads = list(map(grad_of, parameters))
         if self._is_simple:
             try:
@@ -50,10 +50,9 @@ class HostPath(FastPath):
                 return None
             norms = [norm for part in parts for norm in part.values]
         known, norm = self._known, math.hypot(*norms)
-        # A loop may skip a step for an unusual norm, which only the full path notices here.
         if not (min(norms) > TINY and known.lowest_norm <= norm <= known.highest_norm):
             return None
-        return norms, norm, None if total is None else float(_item(total))
+        return KnownNorms(norms, norm, None if total is None else float(_item(total)))
 
 
 def _are_ordinary(norms: Values) -> bool:

@@ -1,0 +1,157 @@
+"""The fast path's notes on the calls of a model. The full path gets them only if it needs them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Set
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pulsegrad._private.pytorch import (
+    compiled_call,
+    graph_task,
+    hidden_from_modes,
+    is_autocasting,
+    is_tracing,
+    is_transforming,
+    sequence_number,
+)
+from pulsegrad.capture.incidents.kept_passes import (
+    KeptCall,
+    KeptOutputs,
+    first_version,
+    kept_outputs,
+)
+from pulsegrad.capture.incidents.loss_code import LARGEST_KEPT
+from pulsegrad.capture.moments.calls import ModelCall, RandomState, device_random_state
+from pulsegrad.capture.step.loop_skips import LoopSkips
+from pulsegrad.capture.step.recorder import StepRecorder
+from pulsegrad.capture.tensors.nested import is_plain
+
+# These are plain tuples, which are the quickest to make.
+Begun = tuple[int, Tensor, Tensor | None, int]
+"""At the start of a call: the module's id, the random states of the CPU and of any device, and the
+number of the next node."""
+_Noted = tuple[Begun, int, Any, Any, int, object]
+"""A call: its start, the number of the node after it, its positional and keyword arguments, the
+version of the first of those, and its output."""
+
+
+def batch_shape(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
+    """The shape of a call's first argument, if that is a tensor."""
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    return first.shape if type(first) is Tensor and not first.is_nested else None
+
+
+def _is_small(output: object) -> bool:
+    return type(output) is Tensor and is_plain(output) and output.nbytes <= LARGEST_KEPT
+
+
+class NotedCalls:
+    """Those of the present step. ``shapes`` are the usual ones of their first arguments."""
+
+    def __init__(
+        self, recorder: StepRecorder, skips: LoopSkips, shapes: Set[object], device: torch.device
+    ) -> None:
+        self._recorder, self._skips, self._shapes, self._device = recorder, skips, shapes, device
+        self._kept = recorder.bad_steps.kept
+        self._device_state = device_random_state(device)
+        self._drops_graphs = device.type != "cpu"
+        """An output's graph holds activations and weights, and a device has little room."""
+        self._modules: dict[int, weakref.ref[nn.Module]] = {}
+        """By id, the model or the parts of it whose calls the full path has shown to be plain."""
+        self._noted: dict[int, _Noted] = {}
+        """By the module's id, in order."""
+        self._end = 0
+        """The number of the first node after the last of those."""
+        self._are_spent = self._is_closed = False
+
+    def take(self, call: ModelCall, output: object) -> bool:
+        """For a training call of the model that came the full way. The next may come quicker."""
+        coming = self._recorder.coming
+        if batch_shape(call.args, call.kwargs) not in self._shapes:
+            return False
+        # The loop may have dropped a batch, whose traces only the full path looks for.
+        if any(made.module is call.module for made in coming.calls):
+            return False
+        is_wrapped = call.compiled or call.autocast or "forward" in vars(call.module)
+        if not is_wrapped and (not self._drops_graphs or _is_small(output)):
+            self._modules[id(call.module)] = call.reference
+        coming.add_call(call)
+        return True
+
+    def begin(self, module: nn.Module, args: Any, kwargs: Any) -> Begun | None:
+        """What ``end`` needs, or None if this is not the module's one ordinary call."""
+        if (
+            (known := self._modules.get(key := id(module))) is None
+            or known() is not module
+            or key in self._noted
+            or self._are_spent
+            or not torch.is_grad_enabled()
+            or batch_shape(args, kwargs) not in self._shapes
+            or self._recorder.thread != get_ident()
+            or is_autocasting()
+            or graph_task() != -1
+            or self._kept.lines.wanted
+            or self._recorder.coming.calls
+            or is_tracing()
+            or is_transforming()
+            or compiled_call(module)
+        ):
+            return None
+        try:
+            device_state = self._device_state() if self._device_state else None
+        except RuntimeError:  # The full path says what went wrong.
+            return None
+        return key, torch.default_generator.get_state(), device_state, sequence_number()
+
+    def end(self, begun: Begun, args: Any, kwargs: Any, output: object) -> None:
+        """The call has returned."""
+        self._end = sequence_number()
+        if self._drops_graphs and type(output) is Tensor:
+            output = kept_outputs(output)
+        self._noted[begun[0]] = begun, self._end, args, kwargs, first_version(args, kwargs), output
+        if self._is_closed:
+            self.tell()
+
+    def operations_since(self) -> int | None:
+        """How many autograd nodes have been made since the last call, if that was noted."""
+        return sequence_number() - self._end if self._noted else None
+
+    def spend(self) -> None:
+        """Their backward pass begins. No further call is noted in this step."""
+        self._are_spent = True
+
+    def forget(self) -> None:
+        """Their step is over."""
+        self._noted.clear()
+        self._are_spent = False
+
+    def tell(self) -> None:
+        """Give them to the full path."""
+        noted, self._noted = self._noted, {}
+        if self._recorder.thread != get_ident():
+            return
+        for begun, last_node, args, kwargs, version, output in noted.values():
+            key, state, device_state, first_node = begun
+            random_state = RandomState(state, self._device, device_state)
+            call = ModelCall(self._modules[key], args, kwargs, random_state, None, False)
+            with hidden_from_modes():
+                outputs = output if isinstance(output, KeptOutputs) else kept_outputs(output)
+            self._kept.add_call(KeptCall(call, range(first_node, last_node), outputs, version))
+            self._recorder.coming.add_call(call)
+            if self._are_spent:
+                continue
+            # The loop may have dropped the batch, so its output is looked at for a NaN.
+            if not isinstance(output, KeptOutputs):
+                self._skips.model_called(key, output, (self._recorder,))
+            elif outputs:
+                self._skips.keep_output(key, outputs[""][1])
+
+    def close(self) -> None:
+        """The fast path has ended. A call that is still running is told when it returns."""
+        self._is_closed = True
+        self.tell()
