@@ -124,14 +124,9 @@ def head_makes_dropout_in_forward(faulty):
 @healthy("repetition")
 def trainer_validates_with_workers():
     """Several epochs, with workers, accumulation and a validation after each."""
-    from transformers import Trainer
-
-    class Validated(Trainer):
-        def __init__(self, *given, **named):
-            super().__init__(*given, **named, eval_dataset=named["train_dataset"][:16])
-
+    rows = text_rows()[:64]
     settings = {"eval_strategy": "epoch", "gradient_accumulation_steps": 2, "max_steps": 16}
-    run_trainer(gpt2(), text_rows()[:64], cls=Validated, dataloader_num_workers=2, **settings)
+    run_trainer(gpt2(), rows, held_out=rows[:16], dataloader_num_workers=2, **settings)
 
 
 @healthy("repetition")
