@@ -1,7 +1,7 @@
 """Ordinary ways to train. Each tells ``truth`` its losses and gradients, and returns its models."""
 
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import torch
@@ -115,6 +115,22 @@ def accumulation(truth):
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
     return [model]
+
+
+@setup
+def retry_after_running_out_of_memory(truth):
+    def fail(gradient):
+        raise torch.OutOfMemoryError
+
+    def loss(model):
+        if len(truth.runs[0]) in (0, 5, 12):
+            (too_large := loss_of(model, 64)).register_hook(fail)
+            with suppress(torch.OutOfMemoryError):
+                too_large.backward()
+            model.zero_grad()
+        return loss_of(model)
+
+    return plain(truth, loss=loss)
 
 
 @setup

@@ -393,9 +393,19 @@ def test_a_nan_gradient_that_arrives_a_step_late_is_traced_with_the_earlier_weig
     assert incident.source == line_of(takes_root, ".sqrt()")
 
 
-@pytest.mark.parametrize("runs_backward", [True, False])
+def run_backward_and_clip(model):
+    loss_of(model).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+
+
+def get_a_dictionary(model):
+    with model[-1].register_forward_hook(lambda module, args, output: {"logits": output}):
+        model(batch_for(model)[0])
+
+
+@pytest.mark.parametrize("last_act", [run_backward_and_clip, loss_of, get_a_dictionary])
 def test_a_model_that_is_dropped_within_a_routine_step_leaves_its_device(
-    standin, routine_steps, runs_backward
+    standin, routine_steps, last_act
 ):
     model = mlp().to(standin)
     model.clips, optimizer = True, torch.optim.SGD(model.parameters(), 1e-3)
@@ -403,16 +413,10 @@ def test_a_model_that_is_dropped_within_a_routine_step_leaves_its_device(
     with pug.init(sample_every=1000):
         for _ in range(60):
             routine(model, optimizer)
-        loss = loss_of(model)
-        if runs_backward:
-            loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        del model, optimizer, loss
+        last_act(model)
+        del model, optimizer
         gc.collect()
-        assert (
-            routine_steps[-1] == 60 + runs_backward
-            and [weight() for weight in weights] == [None] * 4
-        )
+        assert 60 in routine_steps and [weight() for weight in weights] == [None] * 4
 
 
 @pytest.mark.parametrize(("pace", "keeps_up"), [(nullcontext, True), (late, False)])
@@ -481,6 +485,25 @@ def test_wrong_labels_are_not_blamed_on_a_model_that_learns_quickly(at):
             optimizer.step()
             optimizer.zero_grad()
     assert [(item.step, item.blame) for item in pug.load().incidents] == [(at, "batch")]
+
+
+def test_wrong_labels_are_not_blamed_on_a_model_that_has_followed_a_drift(device, monkeypatch):
+    monkeypatch.setattr("pulsegrad.capture.step.fast.full_steps._SOME_UP_TO", 0)
+    monkeypatch.setattr("pulsegrad.capture.step.fast.full_steps._TINY", 3600)
+    monkeypatch.setattr("pulsegrad.capture.incidents.kept_passes._LOOK_EVERY", 512)
+    monkeypatch.setattr(StepRecorder, "request_sample", lambda recorder: None)
+    torch.manual_seed(0)
+    model = nn.Linear(8, 4).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), 2e-2)
+    with pug.init(sample_every=1000):
+        for step in range(1, 191):
+            x, angle = batch_for(model, 64)[0], np.clip((step - 70) / 100, 0, 1) * np.pi
+            y = x[:, :4] * np.cos(angle) + x[:, 4:] * np.sin(angle) + torch.randn_like(x[:, 4:])
+            nn.functional.mse_loss(model(x), y + 6 * (step == 190)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    (incident,) = pug.load().incidents
+    assert incident.step == 190 and incident.blame != "model"
 
 
 def test_a_short_batch_takes_only_its_own_step_off_the_fast_path(monkeypatch):

@@ -33,6 +33,18 @@ def test_a_short_batch_must_leap_further_to_be_looked_into(
     assert bool(run.incidents) == is_odd
 
 
+def test_an_operation_on_the_finished_loss_is_not_taken_for_a_batch_of_one():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with pug.init():
+        for step in range(10):
+            loss = model(batch()[0]).square().mean()
+            (loss.abs() if step % 2 else loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert "short_batch" not in {event.name for event in pug.load().window().events}
+
+
 def repeated_rows(sizes, weights):
     """Trains on the same two rows, with these sizes of batch and some steps' losses multiplied."""
     torch.manual_seed(0)

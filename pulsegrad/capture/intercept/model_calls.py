@@ -54,7 +54,10 @@ def _call(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: An
             output = original(*args, **kwargs)
         finally:
             _thread.inside = False
-        fast_path.calls.end(begun, args, kwargs, output)
+        try:
+            fast_path.calls.end(begun, args, kwargs, output)
+        except Exception as error:
+            calls.give_up(error)
         return output
     if (call := apart(calls.enter, module, args, kwargs)) is None:
         return original(*args, **kwargs)
@@ -171,9 +174,13 @@ class ModelCalls:
         try:
             return self._enter(module, args, kwargs)
         except Exception as error:
-            self.close()
-            self._fail("the capture of batches", error)
+            self.give_up(error)
             return None
+
+    def give_up(self, error: Exception) -> None:
+        """Hear of no more calls, after an error of our own."""
+        self.close()
+        self._fail("the capture of batches", error)
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> ModelCall | None:
         if pytorch.graph_task() != -1 or pytorch.is_tracing() or torch.compiler.is_compiling():

@@ -69,10 +69,12 @@ class OnBackward:
             call = pytorch.outside_compiler if pytorch.frame_compiler() else operator.call
             if not call(self._enter, tensors, args, kwargs):
                 return original(tensors, *args, **kwargs)
+            raised = True
             try:
-                return original(tensors, *args, **kwargs)
+                result, raised = original(tensors, *args, **kwargs), False
+                return result
             finally:
-                call(self._leave)
+                call(self._leave, raised)
 
         swap(undo, torch.autograd, "backward", pytorch.not_compiled(original, backward))
 
@@ -147,22 +149,22 @@ class OnBackward:
             return True
         return len(self._loop.passes.pending(recorder.model.reach, recorder.last_pass)) == 1
 
-    def _leave(self) -> None:
+    def _leave(self, raised: bool) -> None:
         """The pass has run, or raised."""
         (item, concerned), self._thread.running = self._thread.running or (None, ()), None
         if item or not (path := self._loop.shortcut.path):
-            for recorder in self._loop.guard.run(self._end, item, concerned) or ():
+            for recorder in self._loop.guard.run(self._end, item, concerned, raised) or ():
                 recorder.report_step()
         elif path.is_on_device:
             self._loop.guard.run_plainly(path.watch_gradients)
 
     def _end(
-        self, item: BackwardPass | None, concerned: Sequence[StepRecorder]
+        self, item: BackwardPass | None, concerned: Sequence[StepRecorder], raised: bool
     ) -> list[StepRecorder]:
         loop, leaves = self._loop, item.leaves if item else ()
         if item:
             loop.views.masters.after_pass(item, self._is_unknown(item))
-            loop.passes.end(item)
+            loop.passes.end(item, raised)
         if loop.clips.waiting:
             loop.clips.drop_stale()
         stepped = [

@@ -57,7 +57,7 @@ def terms(node: graph.Node) -> int:
     """How many values a supervised loss averages over; 0 if that cannot be seen."""
     tensor = pytorch.saved(node, "target")
     tensor = pytorch.saved(node, "self") if tensor is None else tensor
-    return 0 if tensor is None else tensor.numel()
+    return tensor.numel() if tensor is not None and tensor.dim() else 0
 
 
 def chance(node: graph.Node) -> float | Tensor | None:

@@ -1,8 +1,4 @@
-"""The steps that take the full path, however routine they are.
-
-Checks of the data look at those. Also, a spike is laid to its batch or to the model by the output
-for a batch that the full path kept, and while a model learns quickly that one must be recent.
-"""
+"""The steps that take the full path, however routine they are, for the checks of the data."""
 
 from __future__ import annotations
 

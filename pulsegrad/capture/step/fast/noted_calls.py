@@ -111,7 +111,7 @@ class NotedCalls:
     def end(self, begun: Begun, args: Any, kwargs: Any, output: object) -> None:
         """The call has returned."""
         self._end = sequence_number()
-        if self._drops_graphs and type(output) is Tensor:
+        if self._drops_graphs:
             output = kept_outputs(output)
         self._noted[begun[0]] = begun, self._end, args, kwargs, first_version(args, kwargs), output
         if self._is_closed:
@@ -148,7 +148,7 @@ class NotedCalls:
             # The loop may have dropped the batch, so its output is looked at for a NaN.
             if not isinstance(output, KeptOutputs):
                 self._skips.model_called(key, output, (self._recorder,))
-            elif outputs:
+            elif "" in outputs:
                 self._skips.keep_output(key, outputs[""][1])
 
     def close(self) -> None:

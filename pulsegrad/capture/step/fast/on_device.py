@@ -72,9 +72,9 @@ class DevicePath(FastPath):
         if values.requires_grad:  # As after ``backward(create_graph=True)``.
             return None
         if type(self._loss) is not float or (copy := self._reader.read(values)) is None:
-            return (
-                UnreadNorms(values, None) if total is None else UnreadNorms(values[:-1], values[-1])
-            )
+            if total is None:
+                return UnreadNorms(values, None)
+            return UnreadNorms(values[:-1], values[-1])
         each = copy.tolist()
         clipped_by = None if total is None else each.pop()
         known, whole = self._known, math.hypot(*each)
@@ -92,10 +92,8 @@ class DevicePath(FastPath):
         False if they may be bad, so that the full path must judge them.
         """
         if not self._has_caught_up:
-            recorder, key = self.recorder, self._key
-            self._has_caught_up = recorder.bad_steps.catch_up(key) and recorder.trigger.catch_up(
-                key
-            )
+            judges = self.recorder.bad_steps, self.recorder.trigger
+            self._has_caught_up = all(judge.catch_up(self._key) for judge in judges)
             self._known.update_histories()
         return self._has_caught_up
 

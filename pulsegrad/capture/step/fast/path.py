@@ -31,6 +31,10 @@ from pulsegrad.capture.tensors.norms import FEW, NormGroup, NormPlans
 
 grad_of = attrgetter("grad")
 
+_KEEP_EVERY = 8
+"""One step in so many has its calls kept. A spike is laid to its batch or to the model by the output
+for such a call, and while a model learns quickly that one must be recent."""
+
 
 class KnownNorms(NamedTuple):
     """A step's gradient norms, on the host."""
@@ -174,7 +178,8 @@ class FastPath(ABC):
             return False
         self._loss = value
         self.calls.spend()
-        self._spared_nodes = self._kept.spare_pass(value, operations)
+        is_kept = self.recorder.count % _KEEP_EVERY == 0
+        self._spared_nodes = None if is_kept else self._kept.spare_pass(value, operations)
         if self._spared_nodes is None:
             self.calls.tell()
             self._skips.forget_output()
