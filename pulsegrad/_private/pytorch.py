@@ -189,6 +189,10 @@ def version(tensor: Tensor) -> int:
     return int(getattr(tensor, "_version", 0))
 
 
+known_version: Callable[[Tensor], int] = attrgetter("_version")
+"""The same but quicker, for a tensor that was not made in inference mode."""
+
+
 def memory_id(tensor: Tensor) -> int:
     """Equal for tensors that share their memory, for as long as one of them lives."""
     if tensor.layout is not torch.strided:

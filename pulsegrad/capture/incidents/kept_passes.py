@@ -48,6 +48,13 @@ class KeptCall(NamedTuple):
     version: int
     """Of its first argument, by which to tell that the loop has reused that tensor since."""
 
+    def without_graph(self) -> KeptCall:
+        """A copy whose arguments are detached."""
+        reference, args, kwargs, *rest = self.call
+        kwargs = dict(zip(kwargs, map(_detached, kwargs.values()), strict=True))
+        call = ModelCall._make((reference, tuple(map(_detached, args)), kwargs, *rest))
+        return KeptCall(call, self.nodes, self.outputs, self.version)
+
 
 class KeptPass:
     """One backward pass, with the calls and the code that made its loss."""
@@ -86,7 +93,7 @@ class KeptPass:
 
     def without_graph(self) -> KeptPass:
         """A copy that may outlive the step: it holds no graph, and so no parameter."""
-        copy = KeptPass(list(map(_without_graph, self.calls)), self.nodes, self._loss)
+        copy = KeptPass(list(map(KeptCall.without_graph, self.calls)), self.nodes, self._loss)
         copy.code, copy.entries = self.code, self.entries
         return copy
 
@@ -98,13 +105,6 @@ def _detached(value: Any) -> Any:
         return value
     has_graph = any(tensor.requires_grad for _, tensor in named_tensors(value))
     return map_tensors(Tensor.detach, value) if has_graph else value
-
-
-def _without_graph(kept: KeptCall) -> KeptCall:
-    reference, args, kwargs, *rest = kept.call
-    kwargs = dict(zip(kwargs, map(_detached, kwargs.values()), strict=True))
-    call = ModelCall._make((reference, tuple(map(_detached, args)), kwargs, *rest))
-    return KeptCall(call, kept.nodes, kept.outputs, kept.version)
 
 
 def first_version(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:

@@ -115,6 +115,10 @@ class BadSteps(Measurement):
         if routine := self.kept.take_routine():
             self._earlier = routine.without_graph().calls
 
+    def keep_sound_calls(self, calls: Sequence[KeptCall]) -> None:
+        """The same for a step whose pass was not kept. The calls hold no graph."""
+        self._earlier = calls
+
     def put_off_routine(
         self, number: int, key: int, norms: NormReading, parameters: list[Tensor]
     ) -> None:

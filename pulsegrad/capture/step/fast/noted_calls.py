@@ -17,12 +17,12 @@ from pulsegrad._private.pytorch import (
     is_autocasting,
     is_tracing,
     is_transforming,
+    known_version,
     sequence_number,
 )
 from pulsegrad.capture.incidents.kept_passes import (
     KeptCall,
     KeptOutputs,
-    first_version,
     kept_outputs,
 )
 from pulsegrad.capture.incidents.loss_code import LARGEST_KEPT
@@ -32,9 +32,9 @@ from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors.nested import is_plain
 
 # These are plain tuples, which are the quickest to make.
-Begun = tuple[int, Tensor, Tensor | None, int]
-"""At the start of a call: the module's id, the random states of the CPU and of any device, and the
-number of the next node."""
+Begun = tuple[int, Tensor, Tensor, Tensor | None, int]
+"""At the start of a call: the module's id, its first argument, the random states of the CPU and of
+any device, and the number of the next node."""
 _Noted = tuple[Begun, int, Any, Any, int, object]
 """A call: its start, the number of the node after it, its positional and keyword arguments, the
 version of the first of those, and its output."""
@@ -85,13 +85,17 @@ class NotedCalls:
 
     def begin(self, module: nn.Module, args: Any, kwargs: Any) -> Begun | None:
         """What ``end`` needs, or None if this is not the module's one ordinary call."""
+        first = args[0] if args else next(iter(kwargs.values()), None)
         if (
             (known := self._modules.get(key := id(module))) is None
             or known() is not module
             or key in self._noted
             or self._are_spent
             or not torch.is_grad_enabled()
-            or batch_shape(args, kwargs) not in self._shapes
+            or type(first) is not Tensor
+            or first.is_nested
+            or first.is_inference()
+            or first.shape not in self._shapes
             or self._recorder.thread != get_ident()
             or is_autocasting()
             or graph_task() != -1
@@ -106,24 +110,21 @@ class NotedCalls:
             device_state = self._device_state() if self._device_state else None
         except RuntimeError:  # The full path says what went wrong.
             return None
-        return key, torch.default_generator.get_state(), device_state, sequence_number()
+        return key, first, torch.default_generator.get_state(), device_state, sequence_number()
 
     def end(self, begun: Begun, args: Any, kwargs: Any, output: object) -> None:
         """The call has returned."""
         self._end = sequence_number()
         if self._drops_graphs:
             output = kept_outputs(output)
-        self._noted[begun[0]] = begun, self._end, args, kwargs, first_version(args, kwargs), output
+        self._noted[begun[0]] = begun, self._end, args, kwargs, known_version(begun[1]), output
         if self._is_closed:
             self.tell()
 
-    def operations_since(self) -> int | None:
-        """How many autograd nodes have been made since the last call, if that was noted."""
-        return sequence_number() - self._end if self._noted else None
-
-    def spend(self) -> None:
-        """Their backward pass begins. No further call is noted in this step."""
+    def spend(self) -> int | None:
+        """Backward begins. Returns how many nodes were made since the last call, if that was noted."""
         self._are_spent = True
+        return sequence_number() - self._end if self._noted else None
 
     def forget(self) -> None:
         """Their step is over."""
@@ -135,21 +136,30 @@ class NotedCalls:
         noted, self._noted = self._noted, {}
         if self._recorder.thread != get_ident():
             return
-        for begun, last_node, args, kwargs, version, output in noted.values():
-            key, state, device_state, first_node = begun
-            random_state = RandomState(state, self._device, device_state)
-            call = ModelCall(self._modules[key], args, kwargs, random_state, None, False)
-            with hidden_from_modes():
-                outputs = output if isinstance(output, KeptOutputs) else kept_outputs(output)
-            self._kept.add_call(KeptCall(call, range(first_node, last_node), outputs, version))
-            self._recorder.coming.add_call(call)
+        for key, note in noted.items():
+            kept, output = self._as_kept(note), note[-1]
+            self._kept.add_call(kept)
+            self._recorder.coming.add_call(kept.call)
             if self._are_spent:
                 continue
             # The loop may have dropped the batch, so its output is looked at for a NaN.
             if not isinstance(output, KeptOutputs):
                 self._skips.model_called(key, output, (self._recorder,))
-            elif "" in outputs:
-                self._skips.keep_output(key, outputs[""][1])
+            elif "" in output:
+                self._skips.keep_output(key, output[""][1])
+
+    def without_graphs(self) -> list[KeptCall]:
+        """Copies that may outlive the step."""
+        return [self._as_kept(note).without_graph() for note in self._noted.values()]
+
+    def _as_kept(self, note: _Noted) -> KeptCall:
+        (key, _, state, device_state, first_node), last_node, args, kwargs, version, output = note
+        random_state = RandomState(state, self._device, device_state)
+        call = ModelCall(self._modules[key], args, kwargs, random_state, None, False)
+        if not isinstance(output, KeptOutputs):
+            with hidden_from_modes():
+                output = kept_outputs(output)
+        return KeptCall(call, range(first_node, last_node), output, version)
 
     def close(self) -> None:
         """The fast path has ended. A call that is still running is told when it returns."""

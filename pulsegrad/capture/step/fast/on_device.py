@@ -97,11 +97,7 @@ class DevicePath(FastPath):
             self._known.update_histories()
         return self._has_caught_up
 
-    def _accept(
-        self, norms: Norms, limit: float | None, parameters: list[Tensor], rate: float
-    ) -> bool:
-        if isinstance(norms, KnownNorms):
-            return super()._accept(norms, limit, parameters, rate)
+    def _put_off(self, norms: UnreadNorms, parameters: list[Tensor], rate: float) -> bool:
         recorder, key = self.recorder, self._key
         readings = [GradientNorms(self._as_parts(norms), False, self._clip())]
         self._known.update_histories()

@@ -142,17 +142,9 @@ class FastPath(ABC):
         ``total`` is given if they are about to be clipped.
         """
 
-    def _accept(
-        self, norms: Norms, limit: float | None, parameters: list[Tensor], rate: float
-    ) -> bool:
-        """Begin a routine update with these norms. False if the full path must take it."""
-        if not isinstance(norms, KnownNorms):
-            return False
-        if self._spared_nodes is None:
-            self.recorder.bad_steps.routine_step()
-        row = self._loss, rate, limit, norms.clipped_by, *norms.each
-        self._known.begin_update(row, norms.whole)
-        return True
+    def _put_off(self, norms: UnreadNorms, parameters: list[Tensor], rate: float) -> bool:
+        """Begin a routine update whose norms are judged later. False if the full path must take it."""
+        return False
 
     def leave(self) -> None:
         """It takes no further step."""
@@ -168,7 +160,7 @@ class FastPath(ABC):
         if kwargs.get("inputs") is not None or self.recorder.thread != get_ident():
             return False
         # A loss of as many operations as one that led to the model is taken to lead there too.
-        operations = self.calls.operations_since()
+        operations = self.calls.spend()
         if operations is None or operations != self._loss_operations:
             leaf = graph.first_leaf(loss.grad_fn) if loss.grad_fn else None
             if leaf is None or id(leaf) not in self.recorder.model.reach:
@@ -177,9 +169,7 @@ class FastPath(ABC):
         if (value := self._read_loss(loss)) is None:
             return False
         self._loss = value
-        self.calls.spend()
-        is_kept = self.recorder.count % _KEEP_EVERY == 0
-        self._spared_nodes = None if is_kept else self._kept.spare_pass(value, operations)
+        self._spared_nodes = self._kept.spare_pass(value, operations)
         if self._spared_nodes is None:
             self.calls.tell()
             self._skips.forget_output()
@@ -236,7 +226,14 @@ class FastPath(ABC):
         ):
             return False
         limit, norms = clipping or (None, self._read_norms(parameters, None))
-        if norms is None or not self._accept(norms, limit, parameters, rate):
+        if isinstance(norms, KnownNorms):
+            if self._spared_nodes is None:
+                recorder.bad_steps.routine_step()
+            elif recorder.count % _KEEP_EVERY == 0:
+                recorder.bad_steps.keep_sound_calls(self.calls.without_graphs())
+            row = self._loss, rate, limit, norms.clipped_by, *norms.each
+            self._known.begin_update(row, norms.whole)
+        elif norms is None or not self._put_off(norms, parameters, rate):
             return False
         if norms.clipped_by is not None or self.is_on_device:
             self._skips.stepped(norms.clipped_by)
