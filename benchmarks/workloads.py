@@ -116,7 +116,29 @@ def gpt(device, compiled=False):
     return model, loss
 
 
-GPU_WORKLOADS = {"gpt": gpt, "gpt_compiled": lambda device: gpt(device, compiled=True)}
+def llama_lora(device):
+    """Adapters on a Llama of a billion random weights. Its many small kernels keep the host busy."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    config = LlamaConfig(num_key_value_heads=8, use_cache=False, **sizes)
+    with torch.device(device):
+        base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+
+    def loss():
+        tokens = torch.randint(config.vocab_size, (4, 512), device=device)
+        return model(input_ids=tokens, labels=tokens).loss
+
+    return model, loss
+
+
+GPU_WORKLOADS = {
+    "gpt": gpt,
+    "gpt_compiled": lambda device: gpt(device, compiled=True),
+    "llama_lora": llama_lora,
+}
 
 
 def training(build, device="cpu", before_step=lambda: None):
