@@ -118,19 +118,31 @@ def accumulation(truth):
 
 
 @setup
-def retry_after_running_out_of_memory(truth):
+def going_on_after_running_out_of_memory(truth):
+    """A pass fails: with its gradients cleared, with some left, or amid accumulation."""
+
     def fail(gradient):
         raise torch.OutOfMemoryError
 
-    def loss(model):
-        if len(truth.runs[0]) in (0, 5, 12):
-            (too_large := loss_of(model, 64)).register_hook(fail)
-            with suppress(torch.OutOfMemoryError):
-                too_large.backward()
-            model.zero_grad()
-        return loss_of(model)
+    def run_out_of_memory():
+        x, y = batch()
+        with model[0].weight.register_hook(fail), suppress(torch.OutOfMemoryError):
+            F.cross_entropy(model(x), y).backward()
 
-    return plain(truth, loss=loss)
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(76):
+        if step in (0, 5, 20, 55, 60):
+            run_out_of_memory()
+        if step in (0, 5, 55):
+            optimizer.zero_grad()
+        (loss := loss_of(model)).backward()
+        if step in (10, 70):
+            run_out_of_memory()
+        truth.add(loss, model)
+        optimizer.step()
+        optimizer.zero_grad()
+    return [model]
 
 
 @setup

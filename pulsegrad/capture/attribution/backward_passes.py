@@ -20,7 +20,6 @@ _MOST_THOROUGH = 64
 
 SeenGradient = tuple[Callable[[], Tensor | None], int]
 """A weak reference to a gradient, and its version at that time."""
-_NO_GRADIENT: SeenGradient = lambda: None, -1
 
 
 class BackwardPass:
@@ -223,12 +222,8 @@ class BackwardPasses:
             self._witnesses.clear()
             self._cleared.clear()
 
-    def end(self, item: BackwardPass, raised: bool = False) -> None:
+    def end(self, item: BackwardPass) -> None:
         """The pass has run: remember the gradients that it left, and those that it added to."""
-        for unreached in item.leaves if raised else ():  # It may have left none, as out of memory.
-            self._witnesses[id(unreached)] = _Witness(
-                weakref.ref(unreached), *_NO_GRADIENT, item.thread
-            )
         earlier = [seen.leaf() for seen in self._witnesses.values() if seen.thread == item.thread]
         for leaf in (*earlier, *item.leaves):
             if leaf is not None and leaf.is_leaf and (grad := leaf.grad) is not None:
@@ -250,8 +245,15 @@ class BackwardPasses:
         item = BackwardPass(self.count, loss, [leaf], [{id(leaf)}], False, notes, thread)
         item.release()
         self._waiting.append(item)
-        grad, its_version = seen or _NO_GRADIENT
+        grad, its_version = seen or (lambda: None, -1)
         self._witnesses[id(leaf)] = _Witness(weakref.ref(leaf), grad, its_version, thread)
+
+    def forget(self, number: int) -> None:
+        """The pass with this number has raised, so its loss is no part of a step."""
+        for item in self._waiting:
+            if item.number == number and item.owner is None and item.thread == get_ident():
+                self._waiting.remove(item)
+                return
 
     def replace_losses(self, after: int, loss: float | Tensor | None, leaf: Tensor | None) -> None:
         """The passes since number ``after`` have this loss between them, whatever each was given."""

@@ -67,14 +67,15 @@ class OnBackward:
             if torch.compiler.is_dynamo_compiling():  # If that breaks the graph, this runs again.
                 return original(tensors, *args, **kwargs)
             call = pytorch.outside_compiler if pytorch.frame_compiler() else operator.call
-            if not call(self._enter, tensors, args, kwargs):
-                return original(tensors, *args, **kwargs)
-            raised = True
+            must_leave = call(self._enter, tensors, args, kwargs)
             try:
-                result, raised = original(tensors, *args, **kwargs), False
-                return result
+                return original(tensors, *args, **kwargs)
+            except Exception:
+                call(self._raised)
+                raise
             finally:
-                call(self._leave, raised)
+                if must_leave:
+                    call(self._leave)
 
         swap(undo, torch.autograd, "backward", pytorch.not_compiled(original, backward))
 
@@ -149,22 +150,30 @@ class OnBackward:
             return True
         return len(self._loop.passes.pending(recorder.model.reach, recorder.last_pass)) == 1
 
-    def _leave(self, raised: bool) -> None:
+    def _raised(self) -> None:
+        """The loop may catch that and go on, as after running out of memory."""
+        if pytorch.graph_task() != -1:
+            return
+        passes, (item, _) = self._loop.passes, self._thread.running or (None, ())
+        # A pass of the fast path gets the next number, when the guard has that path hand over.
+        self._loop.guard.run(passes.forget, item.number if item else passes.count + 1)
+
+    def _leave(self) -> None:
         """The pass has run, or raised."""
         (item, concerned), self._thread.running = self._thread.running or (None, ()), None
         if item or not (path := self._loop.shortcut.path):
-            for recorder in self._loop.guard.run(self._end, item, concerned, raised) or ():
+            for recorder in self._loop.guard.run(self._end, item, concerned) or ():
                 recorder.report_step()
         elif path.is_on_device:
             self._loop.guard.run_plainly(path.watch_gradients)
 
     def _end(
-        self, item: BackwardPass | None, concerned: Sequence[StepRecorder], raised: bool
+        self, item: BackwardPass | None, concerned: Sequence[StepRecorder]
     ) -> list[StepRecorder]:
         loop, leaves = self._loop, item.leaves if item else ()
         if item:
             loop.views.masters.after_pass(item, self._is_unknown(item))
-            loop.passes.end(item, raised)
+            loop.passes.end(item)
         if loop.clips.waiting:
             loop.clips.drop_stale()
         stepped = [
