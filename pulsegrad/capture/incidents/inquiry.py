@@ -94,7 +94,7 @@ class Inquiry:
         """The calls that can be made again as they were."""
         for kept in self.kept.calls:
             is_own = id(kept.call.reference()) in self._model.index.all_modules
-            if kept.version != first_version(kept.call.args, kept.call.kwargs):
+            if kept.version != first_version(kept.call):
                 self.obstacle = "the loop has overwritten the batch"
             elif kept.call.reference() is None or not self._may_run:
                 continue
@@ -123,14 +123,7 @@ class Inquiry:
     def earlier_call(self, call: ModelCall) -> KeptCall | None:
         """A call of the same module in the latest sound step."""
         alike = (kept for kept in self._earlier if kept.call.reference() is call.module)
-        return next(
-            (
-                kept
-                for kept in alike
-                if kept.version == first_version(kept.call.args, kept.call.kwargs)
-            ),
-            None,
-        )
+        return next((kept for kept in alike if kept.version == first_version(kept.call)), None)
 
     def caller(self, call: ModelCall) -> str | None:
         """The user's line that calls this module."""

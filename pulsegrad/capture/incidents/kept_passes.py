@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -107,9 +107,9 @@ def _detached(value: Any) -> Any:
     return map_tensors(Tensor.detach, value) if has_graph else value
 
 
-def first_version(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:
-    """A number that changes when a call's first argument is written to."""
-    first = args[0] if args else next(iter(kwargs.values()), None)
+def first_version(call: ModelCall) -> int:
+    """A number that changes when the call's first argument is written to."""
+    first = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
     usable = type(first) is Tensor and not first.is_inference()
     return pytorch.version(first) if usable and first is not None else 0
 
@@ -189,8 +189,7 @@ class KeptPasses(Tap):
             return
         nodes = range(self._thread.call_began, pytorch.sequence_number())
         with pytorch.hidden_from_modes():
-            outputs, version = kept_outputs(output), first_version(call.args, call.kwargs)
-        self.add_call(KeptCall(call, nodes, outputs, version))
+            self.add_call(KeptCall(call, nodes, kept_outputs(output), first_version(call)))
         key = id(call.reference())
         known = self._callers.get(key)
         is_new = known is None or known[0] is not call.reference
@@ -207,8 +206,7 @@ class KeptPasses(Tap):
         """Keep it for the next backward pass."""
         calls = self._thread.calls
         calls.append(call)
-        if len(calls) > _MOST_CALLS:
-            del calls[0]
+        del calls[:-_MOST_CALLS]
 
     def caller(self, call: ModelCall) -> str | None:
         """The user's line that calls this model."""

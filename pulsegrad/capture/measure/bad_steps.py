@@ -116,7 +116,7 @@ class BadSteps(Measurement):
             self._earlier = routine.without_graph().calls
 
     def keep_sound_calls(self, calls: Sequence[KeptCall]) -> None:
-        """The same for a step whose pass was not kept. The calls hold no graph."""
+        """For a routine step whose pass was not kept: its calls, without their graphs."""
         self._earlier = calls
 
     def put_off_routine(

@@ -85,6 +85,7 @@ class NotedCalls:
 
     def begin(self, module: nn.Module, args: Any, kwargs: Any) -> Begun | None:
         """What ``end`` needs, or None if this is not the module's one ordinary call."""
+        # This spells out ``batch_shape``, to save a call in every step.
         first = args[0] if args else next(iter(kwargs.values()), None)
         if (
             (known := self._modules.get(key := id(module))) is None
