@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pulsegrad._private.pytorch import saved_names
+from pulsegrad._private.saved_tensors import saved_names
 
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+), in ')
 _setting_names: dict[type, tuple[str, ...]] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pulsegrad._private.pytorch import saved_names
+from pulsegrad._private.saved_tensors import saved_names
 
 _MODULE = "torch.utils.checkpoint"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import reduce, wraps
 from importlib import import_module
@@ -167,6 +167,11 @@ def hidden_from_modes() -> AbstractContextManager[Any]:
     return _without_modes() if _dispatch_depth() else _NOTHING
 
 
+def is_inside_backward() -> bool:
+    """Whether autograd is running a backward pass on this thread."""
+    return graph_task() != -1
+
+
 def is_real(tensor: Tensor) -> bool:
     """False on the meta device, and for what compilers and function transforms trace with."""
     traced = type(tensor) is not Tensor and type(tensor).__name__ in _TRACED
@@ -214,83 +219,6 @@ def scale_of(scaler: Any) -> Tensor | None:
 def node_number(node: Any) -> int:
     """The place of an autograd node in the order of the forward pass."""
     return int(node._sequence_nr())
-
-
-_saved_names: dict[type, tuple[str, ...]] = {}
-
-
-class _SavedHooks:
-    """Before torch 2.8 a saved tensor does not tell whether reading it would run a hook."""
-
-    hidden = not hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
-    used = False
-    """There, whether such a hook has been in use. From then on, no saved tensor is read."""
-
-
-def watch_saved_hooks(undo: ExitStack, first_use: Callable[[], None]) -> None:
-    """On such a torch, call back when checkpointing or offloading first hides saved tensors."""
-    if not _SavedHooks.hidden:
-        return
-    context = torch.autograd.graph.saved_tensors_hooks
-    original, _SavedHooks.used = context.__enter__, False
-
-    def enter(self: Any) -> None:
-        original(self)
-        if not _SavedHooks.used and self.unpack_hook is not unpack_kept:
-            _SavedHooks.used = True
-            first_use()
-
-    skip_code(enter.__code__)
-    swap(undo, context, "__enter__", enter)
-
-
-def unpack_kept(tensor: Tensor | None) -> Tensor:
-    """The unpack hook of our own passes, which keep only some tensors. ``saved`` may run it."""
-    if tensor is None:
-        raise RuntimeError("this pass keeps no tensors for backward")
-    return tensor
-
-
-def saved(node: Any, name: str) -> Tensor | None:
-    """A tensor that a node saved for backward, unless reading it would run a hook (recompute)."""
-    raw = getattr(node, f"_raw_saved_{name}", None)
-    hook = getattr(raw, "unpack_hook", None)
-    if raw is None or _SavedHooks.used or hook not in (None, unpack_kept):
-        return None
-    try:
-        value = getattr(node, f"_saved_{name}", None)  # A custom function has only the raw one.
-    except RuntimeError:  # Freed, or changed in place: backward itself will say so.
-        return None
-    return value if isinstance(value, Tensor) and not is_freed(value) else None
-
-
-def is_freed(tensor: Tensor) -> bool:
-    """Whether FSDP has freed the memory of a weight that it gathered. Reading it would crash."""
-    try:
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
-        return is_plain and not tensor.untyped_storage().size() and tensor.numel() > 0
-    except RuntimeError:  # It is sparse, or being transformed.
-        return False
-
-
-def saved_names(node: Any) -> tuple[str, ...]:
-    """The names that ``saved`` may be asked for."""
-    if type(node) not in _saved_names:
-        names = [name for name in dir(node) if name.startswith("_raw_saved_")]
-        _saved_names[type(node)] = tuple(name.removeprefix("_raw_saved_") for name in names)
-    return _saved_names[type(node)]
-
-
-def all_saved(node: Any) -> Iterator[tuple[str, Tensor]]:
-    """Each readable saved tensor, with its name."""
-    for name in saved_names(node):
-        if (tensor := saved(node, name)) is not None:
-            yield name, tensor
-
-
-def saved_setting(node: Any, name: str) -> Any:
-    """A plain value that a node saved, such as an attention's scale; None if it has none."""
-    return getattr(node, f"_saved_{name}", None)
 
 
 def children(module: torch.nn.Module) -> list[torch.nn.Module]:
@@ -350,7 +278,7 @@ def training_stack() -> list[FrameType]:
     Backward on a device runs on a thread of autograd's, and so does an optimizer stepped in it.
     """
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    if graph_task() == -1 or _is_in_backward(frames):
+    if not is_inside_backward() or _is_in_backward(frames):
         return frames
     others = (stack_of(thread.ident) for thread in threading.enumerate() if thread.ident)
     callers = list(filter(_is_in_backward, others))
@@ -393,40 +321,6 @@ NORM_CLIPPING = _inner_function("clip_grad_norm_" if CLIPS_IN_ONE else "clip_gra
 VALUE_CLIPPING = _inner_function("clip_grad_value_")
 
 
-def loader_dataset(iterator: Any) -> Any:
-    """The data set of a ``DataLoader``'s iterator."""
-    return getattr(iterator, "_dataset", None)
-
-
-def loader_workers(iterator: Any) -> int:
-    """How many worker processes it has."""
-    return int(getattr(iterator, "_num_workers", 0))
-
-
-def loader_sampler(iterator: Any) -> Any:
-    """Its sampler of single indices, inside any samplers of batches."""
-    sampler = getattr(iterator, "_index_sampler", None)
-    for _ in range(3):
-        inner = getattr(sampler, "__dict__", {})
-        sampler = inner.get("batch_sampler", inner.get("sampler", sampler))
-    return sampler
-
-
-def loader_claimed_rows(iterator: Any) -> int | None:
-    """The length of its iterable data set, if the script has asked for that."""
-    return getattr(iterator, "_IterableDataset_len_called", None)
-
-
-def loader_next_task(iterator: Any) -> int | None:
-    """The number under which its workers get the next indices. None without workers."""
-    return getattr(iterator, "_send_idx", None)
-
-
-def loader_tasks(iterator: Any) -> Any:
-    """The numbers of the batches that were sent to its workers and not handed out yet."""
-    return getattr(iterator, "_task_info", ())
-
-
 def default_store() -> Any:
     """The key-value store of the default process group, or None."""
     getter = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
@@ -441,14 +335,3 @@ def parameter_table(module: torch.nn.Module) -> dict[str, Tensor]:
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:
     """The names of the module's own buffers that no state dict holds."""
     return set(_table(module, "_non_persistent_buffers_set"))
-
-
-def saved_by_function(node: Any) -> list[Tensor]:
-    """What a custom function, such as a compiled graph, saved. Empty if reading would run a hook."""
-    try:
-        raw = getattr(node, "_raw_saved_tensors", ())
-        if not raw or any(getattr(item, "unpack_hook", True) is not None for item in raw):
-            return []
-        return [tensor for tensor in node.saved_tensors if tensor is not None]
-    except RuntimeError:
-        return []

@@ -125,7 +125,11 @@ class PlasticityProbe(WithHistory):
     def _keep(self, module: nn.Module, args: Any, output: Any) -> None:
         site = self._sites.get(id(module))
         self._feeding = "" if module is self._model else self._layers.get(id(module), self._feeding)
-        if site is None or (live.state.measuring and not self._asked) or pytorch.graph_task() != -1:
+        if (
+            site is None
+            or (live.state.measuring and not self._asked)
+            or pytorch.is_inside_backward()
+        ):
             return
         if (tensor := first_tensor(args if site[1] else output)) is not None:
             with pytorch.hidden_from_modes():

@@ -228,7 +228,7 @@ class LiveRun:
         if finding.resolved:
             return
         if self.recorder and finding.severity is not Severity.INFO:
-            self.recorder.request_sample()
+            self.recorder.planner.request()
         if finding.severity is Severity.CRITICAL and finding.caused_by is None:
             self.runtime.guard.want_trace(finding.id)
 

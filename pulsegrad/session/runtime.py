@@ -194,7 +194,7 @@ class Runtime:
         """Our time on all threads, over the time that training would have taken without us."""
         steps = max((r.trained for r in self.runs.all), default=0.0) + self._trained
         taken = self.dispatcher.seconds - self._start_up
-        taken += sum(r.recorder.hook_seconds for r in self.runs.all if r.recorder)
+        taken += sum(r.recorder.activations.hook_seconds for r in self.runs.all if r.recorder)
         ours = taken + self.worker.cpu_seconds + self.hub.cpu_seconds
         return ours / (steps - taken) if steps > 2 * taken > 0 else None
 

@@ -16,12 +16,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pulsegrad as pug
 from benchmarks.standin import late, waits
+from pulsegrad.capture.incidents import loss_code
 from pulsegrad.capture.incidents.history import Level, NormHistory
 from pulsegrad.capture.incidents.readings import WeightCopy
 from pulsegrad.capture.step.fast.noted_calls import NotedCalls
 from pulsegrad.capture.step.fast.path import FastPath
 from pulsegrad.capture.step.queue import StepQueue
 from pulsegrad.capture.step.recorder import StepRecorder
+from pulsegrad.capture.step.sample_planner import SamplePlanner
 from tests.helpers import DEVICES, batch, mlp
 from tests.incidents.kit import SIZE, Net, data, fit, line_of, takes_root, watched
 
@@ -195,7 +197,7 @@ def test_both_paths_give_the_same_window(odd_step, kind, device, pace, monkeypat
     monkeypatch.setattr("pulsegrad.capture.step.fast.full_steps._ALL_UP_TO", 22)
     monkeypatch.setattr("pulsegrad.session.worker._PERIOD", 3600)
     # Detectors ask for samples from their own thread, so at a step that varies.
-    monkeypatch.setattr(StepRecorder, "request_sample", lambda recorder: None)
+    monkeypatch.setattr(SamplePlanner, "request", lambda planner: None)
     taken, take_step = [], FastPath.take_step
     monkeypatch.setattr(
         FastPath, "take_step", lambda *call: taken.append(take_step(*call)) or taken[-1]
@@ -368,6 +370,21 @@ def test_a_term_that_joins_the_loss_late_is_looked_into(device, at):
     assert (incident.step, incident.where, incident.operation) == (at, "loss_backward", "sqrt")
 
 
+def test_a_safe_loss_is_read_again_ever_more_rarely(monkeypatch):
+    model, (x, y), steps, read_at = mlp(), batch(), [], []
+    optimizer, read = torch.optim.SGD(model.parameters(), 1e-4), loss_code.read
+    monkeypatch.setattr(loss_code, "read", lambda *a: read_at.append(len(steps)) or read(*a))
+    with pug.init(sample_every=10_000):
+        for step in range(1600):
+            steps.append(step)
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    gaps = dict(zip(read_at, np.diff(read_at), strict=False))
+    assert all(gap <= max(64, step // 16) + 1 for step, gap in gaps.items())
+    assert read_at[-1] > 1490 and gaps[read_at[-2]] > 85
+
+
 def fit_always_behind(model, x, y, device):
     with late():
         fit(model, x, y, device)
@@ -421,7 +438,7 @@ def test_a_model_that_is_dropped_within_a_routine_step_leaves_its_device(
 
 @pytest.mark.parametrize(("pace", "keeps_up"), [(nullcontext, True), (late, False)])
 def test_only_a_device_that_is_behind_has_its_weights_copied(standin, pace, keeps_up, monkeypatch):
-    monkeypatch.setattr(StepRecorder, "request_sample", lambda recorder: None)
+    monkeypatch.setattr(SamplePlanner, "request", lambda planner: None)
     model, copies, rows = mlp().to(standin), Mock(), Mock()
     model.clips, optimizer = True, torch.optim.SGD(model.parameters(), 1e-3)
     with pug.init(sample_every=1000), pace():
@@ -491,7 +508,7 @@ def test_wrong_labels_are_not_blamed_on_a_model_that_has_followed_a_drift(device
     monkeypatch.setattr("pulsegrad.capture.step.fast.full_steps._SOME_UP_TO", 0)
     monkeypatch.setattr("pulsegrad.capture.step.fast.full_steps._TINY", 3600)
     monkeypatch.setattr("pulsegrad.capture.incidents.kept_passes._LOOK_EVERY", 512)
-    monkeypatch.setattr(StepRecorder, "request_sample", lambda recorder: None)
+    monkeypatch.setattr(SamplePlanner, "request", lambda planner: None)
     torch.manual_seed(0)
     model = nn.Linear(8, 4).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 2e-2)
@@ -508,7 +525,7 @@ def test_wrong_labels_are_not_blamed_on_a_model_that_has_followed_a_drift(device
 
 def test_a_short_batch_takes_only_its_own_step_off_the_fast_path(monkeypatch):
     monkeypatch.setattr("pulsegrad.capture.step.fast.full_steps._TINY", 3600)
-    monkeypatch.setattr(StepRecorder, "request_sample", lambda recorder: None)
+    monkeypatch.setattr(SamplePlanner, "request", lambda planner: None)
     full, after_update = [], StepRecorder.after_update
     monkeypatch.setattr(
         StepRecorder,

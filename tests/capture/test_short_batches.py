@@ -6,7 +6,7 @@ from torch import nn
 
 import pulsegrad as pug
 from pulsegrad.capture.incidents.protection import Judge
-from pulsegrad.capture.step.recorder import StepRecorder
+from pulsegrad.capture.step.sample_planner import SamplePlanner
 from tests.helpers import batch, mlp
 
 
@@ -16,7 +16,7 @@ from tests.helpers import batch, mlp
 def test_a_short_batch_must_leap_further_to_be_looked_into(
     rows, factor, is_odd, device, monkeypatch
 ):
-    monkeypatch.setattr(StepRecorder, "request_sample", lambda recorder: None)
+    monkeypatch.setattr(SamplePlanner, "request", lambda planner: None)
     torch.manual_seed(0)
     model = mlp().to(device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-7)

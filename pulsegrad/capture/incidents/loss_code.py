@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn import functional as F
 
-from pulsegrad._private import autograd_nodes, graphs, pytorch
+from pulsegrad._private import autograd_nodes, graphs, pytorch, saved_tensors
 from pulsegrad.capture.tensors import graph
 from pulsegrad.capture.tensors.nested import is_plain
 
@@ -102,7 +102,7 @@ def read(root: Key, nodes: dict[int, graph.Node], bounded: bool = True) -> LossC
         name, saved, tensors = graph.operation(node), {}, {}
         if not isinstance(node, BackwardCFunction):  # Compiled or custom code tells nothing.
             saved = autograd_nodes.settings(node)
-            tensors = dict(pytorch.all_saved(node))
+            tensors = dict(saved_tensors.all_saved(node))
         for key, tensor in list(tensors.items()):
             if not is_plain(detached := tensor.detach()):
                 del tensors[key]

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from pulsegrad._private.pytorch import is_freed, version
+from pulsegrad._private.pytorch import version
+from pulsegrad._private.saved_tensors import is_freed
 from pulsegrad.capture.attribution.backward_passes import BackwardPass
 from pulsegrad.capture.attribution.model_search import Survey
 from pulsegrad.capture.intercept.clipping import reading_of

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pulsegrad._private import pytorch
+from pulsegrad._private import pytorch, saved_tensors
 from pulsegrad._util.distributed import in_group
 from pulsegrad.capture.attribution.backward_passes import BackwardPass, BackwardPasses
 from pulsegrad.capture.attribution.model_search import Survey, parameters_of
@@ -32,7 +32,7 @@ def _last_factor(roots: Sequence[graph.Node]) -> Tensor | float | None:
             return None
         if graph.operation(node) == "Mul":
             side = "other" if node.next_functions[0][0] is not None else "self"
-            factor = pytorch.saved(node, side)
+            factor = saved_tensors.saved(node, side)
             return scalar(factor) if factor is not None and factor.numel() == 1 else None
         node = sources[0] if graph.operation(node) in ("Div", "ToCopy") else None
     return None

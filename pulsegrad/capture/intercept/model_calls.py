@@ -183,7 +183,7 @@ class ModelCalls:
         self._fail("the capture of batches", error)
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> ModelCall | None:
-        if pytorch.graph_task() != -1 or pytorch.is_tracing() or torch.compiler.is_compiling():
+        if pytorch.is_inside_backward() or pytorch.is_tracing() or torch.compiler.is_compiling():
             return None
         if pytorch.is_transforming():  # Its tensors cannot be read once the transform has ended.
             return None

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from pulsegrad._private import pytorch
+from pulsegrad._private import saved_tensors
 from pulsegrad.capture.moments.forward_trace import ForwardTrace
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.measurement import Measurement
@@ -46,7 +46,7 @@ def _fused_attention(node: graph.Node) -> Tensor | None:
     query, key = query[:2], key[:2, :, :: math.ceil(key.shape[2] / _KEYS)]
     if (sharing := query.shape[1] // key.shape[1]) > 1:
         key = key.repeat_interleave(sharing, dim=1)
-    scale = pytorch.saved_setting(node, "scale") or query.shape[-1] ** -0.5
+    scale = saved_tensors.saved_setting(node, "scale") or query.shape[-1] ** -0.5
     return _largest_logit(query, key.transpose(-1, -2), scale)
 
 
@@ -63,12 +63,14 @@ def _written_attention(softmax: graph.Node) -> Tensor | None:
             query, keys = (graph.saved_floats(node, name) for name in names)
             if query is None or keys is None:
                 return None
-            scale = scale * (pytorch.saved_setting(node, "alpha") or 1.0)
+            scale = scale * (saved_tensors.saved_setting(node, "alpha") or 1.0)
             return _largest_logit(query[:64], keys[:64], scale)
         if operation in ("Mul", "Div"):
-            has_tensor = "other" in pytorch.saved_names(node)
+            has_tensor = "other" in saved_tensors.saved_names(node)
             factor = (
-                pytorch.saved(node, "other") if has_tensor else pytorch.saved_setting(node, "other")
+                saved_tensors.saved(node, "other")
+                if has_tensor
+                else saved_tensors.saved_setting(node, "other")
             )
             if factor is None or (isinstance(factor, Tensor) and factor.numel() != 1):
                 return None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pulsegrad._private import pytorch
+from pulsegrad._private import saved_tensors
 from pulsegrad.capture.attribution.backward_passes import BackwardPass
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
@@ -48,28 +48,31 @@ def supervised_loss(node: graph.Node, depth: int = 0) -> graph.Node | None:
     if operation == "Add":
         terms = [supervised_loss(s, depth + 1) for s in sources if not _smooths(s)]
         return terms[0] if terms and all(term is not None for term in terms) else None
-    if operation == "Mul" and depth and getattr(pytorch.saved(node, "other"), "ndim", 0):
+    if operation == "Mul" and depth and getattr(saved_tensors.saved(node, "other"), "ndim", 0):
         return None  # Weights for each example: log-probabilities times advantages.
     return supervised_loss(sources[0], depth + 1) if len(sources) == 1 else None
 
 
 def terms(node: graph.Node) -> int:
     """How many values a supervised loss averages over; 0 if that cannot be seen."""
-    tensor = pytorch.saved(node, "target")
-    tensor = pytorch.saved(node, "self") if tensor is None else tensor
+    tensor = saved_tensors.saved(node, "target")
+    tensor = saved_tensors.saved(node, "self") if tensor is None else tensor
     return tensor.numel() if tensor is not None and tensor.dim() else 0
 
 
 def chance(node: graph.Node) -> float | Tensor | None:
     """The mean loss of a model that has learned nothing."""
     operation = graph.operation(node)
-    if pytorch.saved_setting(node, "reduction") != 1:
+    if saved_tensors.saved_setting(node, "reduction") != 1:
         return None
-    if operation.startswith("NllLoss") and (scores := pytorch.saved(node, "self")) is not None:
+    if (
+        operation.startswith("NllLoss")
+        and (scores := saved_tensors.saved(node, "self")) is not None
+    ):
         return math.log(scores.shape[1]) if scores.dim() > 1 else None
     if operation.startswith("BinaryCrossEntropy"):
         return math.log(2)
-    target = first_tensor(pytorch.saved(node, "target")) if operation == "MseLoss" else None
+    target = first_tensor(saved_tensors.saved(node, "target")) if operation == "MseLoss" else None
     if target is None or len(target) < 8:
         return None
     return torch.var(target.detach()[:256].float(), dim=0).mean()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pulsegrad._private import pytorch
+from pulsegrad._private import saved_tensors
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.fence import Fence, Refused
 from pulsegrad.capture.moments.forward_trace import ForwardTrace
@@ -80,7 +80,7 @@ def eager_pass(call: ModelCall, trace: ForwardTrace, ran: ModuleRan) -> Iterator
         saved = _FewSaved(call.random_state.device)
         with (
             torch.enable_grad(),
-            torch.autograd.graph.saved_tensors_hooks(saved.pack, pytorch.unpack_kept),
+            torch.autograd.graph.saved_tensors_hooks(saved.pack, saved_tensors.unpack_kept),
             Fence(own=model.buffers()),
         ):
             args = [map_tensors(_copy, value) for value in call.args]

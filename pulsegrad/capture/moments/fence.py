@@ -69,7 +69,7 @@ class Fence(pytorch.DispatchMode):  # type: ignore[misc]
         kwargs, effects = kwargs or {}, effects_of(operator)
         if effects.communicates:
             raise Refused("its forward pass communicates with other ranks")
-        if pytorch.graph_task() != -1:
+        if pytorch.is_inside_backward():
             raise Refused("its forward pass runs a backward pass")
         for place, name in effects.writes:
             written = args[place] if place < len(args) else kwargs.get(name)

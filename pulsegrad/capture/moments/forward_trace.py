@@ -63,14 +63,14 @@ class ForwardTrace:
 
     def enter(self) -> None:
         """A module of the model is about to run."""
-        if pytorch.graph_task() == -1:
+        if not pytorch.is_inside_backward():
             # Within a training pass, a part may run without autograd: reentrant checkpoints do.
             training = torch.is_grad_enabled() or bool(self._stack and self._stack[-1][1])
             self._stack.append((pytorch.sequence_number(), training))
 
     def leave(self, name: str) -> bool:
         """It has run. True if that was part of a training pass, and not a repeat of one."""
-        if pytorch.graph_task() != -1:
+        if pytorch.is_inside_backward():
             if self.calls[name]:
                 return False
             start, training = None, torch.is_grad_enabled()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, Subset
 
-from pulsegrad._private import pytorch
+from pulsegrad._private import data_loader, pytorch
 from pulsegrad._util.source import user_line
 from pulsegrad.capture.moments.tap import Tap, Wires
 from pulsegrad.capture.tensors.nested import named_tensors
@@ -67,7 +67,7 @@ class Stream:
     """One iterator over a ``DataLoader``. That is one epoch, unless its workers persist."""
 
     def __init__(self, iterator: Any) -> None:
-        dataset = pytorch.loader_dataset(iterator)
+        dataset = data_loader.dataset(iterator)
         self.iterator = weakref.ref(iterator)
         self.dataset_id = id(dataset)
         self.has_indices = not isinstance(dataset, IterableDataset)
@@ -78,14 +78,14 @@ class Stream:
         self.epoch = Epoch()
         self.evaluates = False
         """Set by a measurement that has seen one of its batches go to an evaluation."""
-        self.workers = pytorch.loader_workers(iterator)
-        self.rows = pytorch.loader_claimed_rows(iterator)
+        self.workers = data_loader.workers(iterator)
+        self.rows = data_loader.claimed_rows(iterator)
         """The length of the data set, if it is known."""
         if self.has_indices:
             with suppress(TypeError, NotImplementedError):
                 self.rows = len(dataset)
         self.seeds_rows = _seeds_rows(dataset)
-        sampler = pytorch.loader_sampler(iterator)
+        sampler = data_loader.sampler(iterator)
         is_sharded = isinstance(sampler, DistributedSampler)
         self.shuffles = isinstance(sampler, RandomSampler) or (is_sharded and sampler.shuffle)
         self.shard: tuple[int, int] | None = (
@@ -99,7 +99,7 @@ class Stream:
     def drew(self, iterator: Any, indices: Any) -> None:
         """The sampler has given the indices of a later batch."""
         if self.has_indices:
-            self._pending[pytorch.loader_next_task(iterator) if self.workers else None] = indices
+            self._pending[data_loader.next_task(iterator) if self.workers else None] = indices
 
     def returned(self, iterator: Any, data: Any, wanted: int) -> None:
         """The loop has got a batch."""
@@ -117,7 +117,7 @@ class Stream:
 
     def _take_finished(self, iterator: Any) -> Any:
         """The indices of the one task that the workers have just handed back."""
-        unfinished = pytorch.loader_tasks(iterator)
+        unfinished = data_loader.tasks(iterator)
         done = [self._pending.pop(task) for task in list(self._pending) if task not in unfinished]
         return done[0] if len(done) == 1 else None
 

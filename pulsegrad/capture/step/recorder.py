@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -19,28 +18,23 @@ from pulsegrad.capture.attribution.optimizers import TrackedOptimizer, read_rate
 from pulsegrad.capture.attribution.trained_model import TrainedModel
 from pulsegrad.capture.measure.bad_steps import BadSteps
 from pulsegrad.capture.measure.objective import Objective
-from pulsegrad.capture.moments.calls import ModelCall, ModuleCall
-from pulsegrad.capture.moments.forward_trace import ForwardTrace
+from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.measurement import MeasuredRun
 from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.moments.tap import Tap
 from pulsegrad.capture.moments.update import Clip, GradientNorms, NormReading, Scale, Update
+from pulsegrad.capture.step.activations import Activations
 from pulsegrad.capture.step.callbacks import RunCallbacks
-from pulsegrad.capture.step.compiled import CompiledActivations
 from pulsegrad.capture.step.gradient_norms import read_gradients
 from pulsegrad.capture.step.measurements import Measurements
 from pulsegrad.capture.step.queue import StepQueue
 from pulsegrad.capture.step.record import StepRecord
-from pulsegrad.capture.step.sample_schedule import Schedule
-from pulsegrad.capture.step.sample_trigger import SampleTrigger
-from pulsegrad.capture.tensors.nested import first_tensor
+from pulsegrad.capture.step.sample_planner import SamplePlanner
 from pulsegrad.capture.tensors.norms import NormPlans
-from pulsegrad.records import Note
 
 _SLOW = 0.25
 """Beside a step of this many seconds, the full path costs under half a percent."""
-_SCRIPTED = "activations are not observed under TorchScript; gradients, weights and the loss are"
 
 QueueRoutine = Callable[[int, float, Any], None]
 """Queues a step of the fast path, given its number, its seconds and the live tracker runs."""
@@ -95,12 +89,10 @@ class StepRecorder:
         self.device_type = "cpu"
         """That of the accelerator that it has trained on, if any."""
         self.queue = StepQueue()
-        self.hook_seconds = 0.0
         self.coming = Step(1, 0)
         self.latest: StepRecord | None = None
         """The record of the open step."""
-        self.trigger = SampleTrigger()
-        self._schedule = Schedule(settings.sample_every, settings.sample_budget)
+        self.planner = SamplePlanner(settings.sample_every, settings.sample_budget)
         self._plans, self._hooks = plans, hooks
         self._open: Step | None = None
         """The open step, until measurements have finished with it."""
@@ -109,21 +101,19 @@ class StepRecorder:
         """In place of an open step, while the fast path's update is being made."""
         self._bindings: Any = None
         self._trained_in_mode = True
-        self._alarmed = False
-        self._requested = False
         self._ended = 0.0
         shared = self.model, settings, plans, taps, run.probes(), run.note, run.fail
         self.measurements = Measurements(
             MeasuredRun(
                 *shared,
-                self.request_sample,
+                self.planner.request,
                 add_config=run.observed,
-                sample_by=self._schedule.promise,
+                sample_by=self.planner.schedule.promise,
             )
         )
         self.bad_steps = self.measurements.get(BadSteps)
         self._objective = self.measurements.get(Objective)
-        self._compiled = CompiledActivations(self.model, self.measurements, run.note)
+        self.activations = Activations(self.model, self.measurements, run.note)
         self._model_changed()
 
     @property
@@ -191,10 +181,8 @@ class StepRecorder:
         """The loop is about to call the model with autograd on. Close the result afterwards."""
         if not self.in_training_mode():
             return None
-        hooks_before = self.hook_seconds
-        undo = self._compiled.before_call(self.coming, call, self.module_ran, self.step_seconds)
-        self.hook_seconds = hooks_before  # The caller counts all of this time.
-        return undo
+        step, seconds = self.coming, self.step_seconds
+        return self.activations.before_model_call(step, call, self.module_ran, seconds)
 
     def model_called(self, call: ModelCall, output: object) -> None:
         """The loop has called the model with autograd on."""
@@ -215,23 +203,11 @@ class StepRecorder:
 
     def module_ran(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         """From the forward hook of a sampled step."""
-        began, step = time.perf_counter(), self.coming
-        is_repeat = step.trace and step.trace.calls[name] and _inside_backward()
-        if step.trace and (step.trace.leave(name) or is_repeat):
-            info, enabled = step.trace.index.info.by_name[name], torch.is_grad_enabled()
-            try:
-                pytorch.set_grad_enabled(False)  # Ctrl-C can keep no_grad() from ending.
-                with pytorch.hidden_from_modes():
-                    tensor = first_tensor(output)
-                    tensor = None if tensor is None else tensor.detach()
-                    call = ModuleCall(name, info, module, args, kwargs, output, tensor)
-                    self.measurements.tell("recomputed" if is_repeat else "forward", step, call)
-            except KeyboardInterrupt:
-                self.interrupted()
-                raise
-            finally:
-                pytorch.set_grad_enabled(enabled)
-        self.hook_seconds += time.perf_counter() - began
+        try:
+            self.activations.module_ran(self.coming, name, module, args, kwargs, output)
+        except KeyboardInterrupt:
+            self.interrupted()
+            raise
 
     def hooks_gave_way(self) -> None:
         """The hooks are gone, because a compiled module is about to run."""
@@ -343,7 +319,9 @@ class StepRecorder:
             self.measurements.tell("model_call", step, call, None)
         losses = [item.loss for item in passes if not item.relay]
         record.add_optimizer(key, tracked.counted or frozenset(), model.index, losses, scale)
-        read_rates(optimizer, record.values, len(model.optimizers) == 1 or _inside_backward())
+        read_rates(
+            optimizer, record.values, len(model.optimizers) == 1 or pytorch.is_inside_backward()
+        )
         norms: list[GradientNorms] = []
         share = self._objective.batch_share(step.count, passes)
         if tracked.counted and self.reads:
@@ -381,12 +359,9 @@ class StepRecorder:
         """Whether the step looks wrong, and the schedule allows a closer look."""
         modes = self.model.modes()
         self._trained_in_mode = modes[0]
-        changed = self.trigger.changed(key, modes, rate)
-        is_odd = self.trigger.odd(key, norms, share)
-        if not ((is_odd or changed) and self.records):
+        if not self.records:
             return False
-        self._alarmed = self._schedule.alarm(self.count, pressing=changed)
-        return self._alarmed
+        return self.planner.sounds_alarm(self.count, key, norms, share, modes, rate)
 
     def add_values(self, values: Mapping[str, float | Tensor]) -> None:
         """Add run-level values to the open step, which only its update could tell."""
@@ -429,30 +404,17 @@ class StepRecorder:
         now, self._open_routine = time.perf_counter(), None
         queue(numbering.last, now - self._ended, self._bindings)
         self._ended = now
-        schedule, coming = self._schedule, self.count + 1
-        may_be_due = coming >= schedule.soonest or coming >= schedule.promised
-        if plans_next and (self._requested or may_be_due):
+        if plans_next and self.planner.next_may_be_due(self.count):
             self._plan_next_step()
         return True
 
     # Sampling
 
-    def request_sample(self) -> None:
-        """Ask for a closer look at the next steps. Any thread may call it."""
-        self._requested = True
-
     def _plan_next_step(self) -> None:
-        if self._requested:
-            self._requested = False
-            self._schedule.alarm(self.count)
-        if not (self.records and self._schedule.due(self.count + 1)):
+        if not (self.records and self.planner.next_is_due(self.count)):
             return
         self.refresh()
-        trace = None
-        if self.model.index.scripted:
-            self.run.note(Note("coverage", "activations", _SCRIPTED))
-        elif pytorch.CAN_HIDE:
-            trace = ForwardTrace(self.model.index, hooked=not self._hooks.barred)
+        trace = self.activations.new_trace(hooked=not self._hooks.barred)
         self.coming.sample(trace)
         if trace and trace.hooked:
             self._hooks.add(self)
@@ -473,11 +435,11 @@ class StepRecorder:
         """``whole`` unless an optimizer's step raised."""
         whole = whole and self._open is not None
         step, self._open = self._open or Step(self.count, 0), None
-        if whole and (self.is_on_this_thread or _inside_backward()):
+        if whole and (self.is_on_this_thread or pytorch.is_inside_backward()):
             self.measurements.tell("finish", step)
         if step.sampled:
-            self._compiled.step_ended(step)
-            self._schedule.sampled(self.count, step.cost)
+            self.activations.step_ended(step)
+            self.planner.schedule.sampled(self.count, step.cost)
         now = time.perf_counter()
         if self._ended:
             record.values["step_time"] = self.step_seconds = now - self._ended
@@ -488,8 +450,7 @@ class StepRecorder:
     def report_step(self) -> None:
         """Tell the run, once the caller has put its own state in order."""
         if self.latest and self.latest.settled:
-            alarmed, self._alarmed = self._alarmed, False
-            self.run.stepped(alarmed)
+            self.run.stepped(self.planner.take_alarm())
 
     def close(self) -> None:
         """Nothing more belongs to the open step."""
@@ -513,7 +474,3 @@ class StepRecorder:
         self.close()
         if self.count:
             self.measurements.tell("closing", self.coming)
-
-
-def _inside_backward() -> bool:
-    return pytorch.graph_task() != -1

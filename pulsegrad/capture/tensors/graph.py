@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pulsegrad._private import pytorch
+from pulsegrad._private import saved_tensors
 from pulsegrad.capture.tensors.nested import first_tensor
 
 Node = Any
@@ -77,7 +77,7 @@ def inputs(node: Node) -> list[Node]:
 
 def saved_floats(node: Node, name: str) -> Tensor | None:
     """A plain floating-point tensor that a node saved for backward, detached."""
-    tensor = first_tensor(pytorch.saved(node, name))
+    tensor = first_tensor(saved_tensors.saved(node, name))
     return None if tensor is None else tensor.detach()
 
 

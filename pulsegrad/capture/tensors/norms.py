@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pulsegrad._private.pytorch import foreach_norm, is_freed
+from pulsegrad._private.pytorch import foreach_norm
+from pulsegrad._private.saved_tensors import is_freed
 
 Ids = tuple[int, ...]
 Route = tuple[Any, ...]

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from pulsegrad._private import pytorch
+from pulsegrad._private import data_loader
 from pulsegrad._util.source import user_line
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.loaders import LoadedBatch, Loaders, Stream
@@ -35,7 +35,7 @@ def _sizes(example: object) -> list[int]:
 
 def _example_sizes(stream: Stream, indices: Sequence[int]) -> list[int]:
     """The same for the examples of a batch, if reading them runs none of the user's code."""
-    dataset = pytorch.loader_dataset(stream.iterator())
+    dataset = data_loader.dataset(stream.iterator())
     if type(dataset) not in (list, tuple, TensorDataset):
         return []
     return [size for index in indices[:64] for size in _sizes(dataset[index])]

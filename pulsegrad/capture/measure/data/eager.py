@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pulsegrad._private import graphs, pytorch
+from pulsegrad._private import graphs, saved_tensors
 from pulsegrad.capture.measure.data.loss_lines import line_of
 from pulsegrad.capture.measure.data.operations import Op
 from pulsegrad.capture.measure.data.traced import TracedGraphs
@@ -54,12 +54,12 @@ class EagerOp(Op):
         return id(self.node.variable) if graph.is_leaf(self.node) else None
 
     def setting(self, name: str) -> Any:
-        value = pytorch.saved_setting(self.node, name)
+        value = saved_tensors.saved_setting(self.node, name)
         # Autograd hands negative numbers back unsigned.
         return value - (1 << 64) if type(value) is int and value >= 1 << 63 else value
 
     def saved(self, name: str) -> Tensor | None:
-        tensor = pytorch.saved(self.node, name)
+        tensor = saved_tensors.saved(self.node, name)
         tensor = None if tensor is None else tensor.detach()
         return tensor if tensor is not None and is_plain(tensor) else None
 

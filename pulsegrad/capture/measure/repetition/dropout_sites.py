@@ -122,10 +122,15 @@ def _unregistered(module: nn.Module) -> Iterator[nn.Module]:
             yield from (item for item in items if isinstance(item, nn.Module))
 
 
-def is_dropout_layer(module: nn.Module) -> bool:
-    """Whether it is one of torch's, with a rate above zero."""
+def _is_active_layer(module: nn.Module) -> bool:
+    """Whether it is one of torch's dropouts, in training mode and with a rate above zero."""
     is_torchs = any(_LAYERS.fullmatch(cls.__name__) for cls in type(module).__mro__)
-    return is_torchs and bool(getattr(module, "p", 0))
+    return is_torchs and module.training and bool(getattr(module, "p", 0))
+
+
+def active_layer(model: nn.Module) -> nn.Module | None:
+    """The model's first dropout layer that drops anything now."""
+    return next(filter(_is_active_layer, model.modules()), None)
 
 
 def read(model: nn.Module) -> Reading:
@@ -134,7 +139,7 @@ def read(model: nn.Module) -> Reading:
     registered = set(model.modules())
     for module in model.modules():
         hidden = (layer for item in _unregistered(module) for layer in item.modules())
-        if any(x not in registered and x.training and is_dropout_layer(x) for x in hidden):
+        if any(x not in registered and _is_active_layer(x) for x in hidden):
             reading.sites.append(Site("unregistered", module, None))
         if type(module) in classes:
             continue

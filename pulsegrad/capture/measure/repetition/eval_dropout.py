@@ -191,10 +191,7 @@ class EvalDropout(Measurement):
             self._is_part_of_training = True
         elif gap and call.random_state.has_advanced():
             self._validations += 1
-            modules = call.module.modules()
-            layer = next(
-                (m for m in modules if m.training and dropout_sites.is_dropout_layer(m)), None
-            )
+            layer = dropout_sites.active_layer(call.module)
             if layer is not None and self._validations == 2:
                 self.run.checked(self.run.aside, KIND)
                 self._report(Site("training_mode", layer, user_line()), step.number - 1)

@@ -68,13 +68,11 @@ class LastEvaluation(Measurement):
             self.run.aside.deferred.defer(self._rows.add, rows, len(rows))
 
     def _active_dropout(self, call: ModelCall) -> str | None:
-        modules = list(call.module.modules())
         # torch's update_bn runs in training mode on purpose, with the norms' momentum set to None.
-        if self.model.has_rival or any(vars(m).get("momentum", 0) is None for m in modules):
+        updates_norms = any(vars(m).get("momentum", 0) is None for m in call.module.modules())
+        if self.model.has_rival or updates_norms or not call.random_state.has_advanced():
             return None
-        layers = (m for m in modules if m.training and dropout_sites.is_dropout_layer(m))
-        layer = next(layers, None) if call.random_state.has_advanced() else None
-        return self.model.index.names.get(id(layer))
+        return self.model.index.names.get(id(dropout_sites.active_layer(call.module)))
 
     def closing(self, step: Step) -> None:
         if step.count != self._coming:

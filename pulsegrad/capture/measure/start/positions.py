@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pulsegrad._private import pytorch
+from pulsegrad._private import pytorch, saved_tensors
 from pulsegrad.capture.moments.calls import ModuleCall
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
@@ -109,10 +109,10 @@ class PositionPrecision(Measurement):
                 step.trace and step.trace.timeline.inside(operation.number),
             )
             if operation.name == "Mul":
-                saved = [tensor for _, tensor in pytorch.all_saved(node)]
+                saved = [tensor for _, tensor in saved_tensors.all_saved(node)]
                 self._read(step, "graph", [inside] if inside else [], saved)
             else:  # All that it saves lacks a gradient, and a table is smaller than the rest.
-                saved = [t for t in pytorch.saved_by_function(node) if is_plain(t)]
+                saved = [t for t in saved_tensors.saved_by_function(node) if is_plain(t)]
                 self._read(step, "graph", [], sorted(saved, key=Tensor.numel))
 
     def gradients(self, step: Step, update: Update) -> None:

@@ -43,7 +43,11 @@ class KnownSteps:
 
     def update_histories(self) -> None:
         """Have those that judge steps learn from the latest ones, and take the bars from them."""
-        judge, trigger, key = self._recorder.bad_steps.judge, self._recorder.trigger, self._key
+        judge, trigger, key = (
+            self._recorder.bad_steps.judge,
+            self._recorder.planner.trigger,
+            self._key,
+        )
         if norms := self._new_norms:
             losses, self._new_losses, self._new_norms = self._new_losses, [], []
             judge.losses.learn(*losses)

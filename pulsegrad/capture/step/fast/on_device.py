@@ -92,7 +92,7 @@ class DevicePath(FastPath):
         False if they may be bad, so that the full path must judge them.
         """
         if not self._has_caught_up:
-            judges = self.recorder.bad_steps, self.recorder.trigger
+            judges = self.recorder.bad_steps, self.recorder.planner.trigger
             self._has_caught_up = all(judge.catch_up(self._key) for judge in judges)
             self._known.update_histories()
         return self._has_caught_up
@@ -117,7 +117,7 @@ class DevicePath(FastPath):
         record.add_norms(readings, parameters)
         number = recorder.before_routine_update(partial(self._queue_record, record, rate))
         self._has_caught_up = False
-        recorder.trigger.put_off(key, reading)
+        recorder.planner.trigger.put_off(key, reading)
         enabled = torch.is_grad_enabled()
         try:
             recorder.bad_steps.put_off_routine(number, key, reading, parameters)

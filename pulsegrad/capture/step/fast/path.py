@@ -148,7 +148,7 @@ class FastPath(ABC):
 
     def leave(self) -> None:
         """It takes no further step."""
-        self.recorder.trigger.learn_rate(self._key, self._rate)
+        self.recorder.planner.trigger.learn_rate(self._key, self._rate)
         self._known.update_histories()
 
     # The backward pass, the clipping and the update
