@@ -2,8 +2,8 @@
 
 All questions and their labels are model-labelled. A model that had seen the entries' names but not
 the ranking or its vocabulary wrote PHRASINGS. No word may be added to the vocabulary for their sake.
-AWKWARD was written by the model that wrote the ranking. Its misses have since gone into the vocabulary,
-so its score now only shows regressions; docs/cli.md has its first try.
+AWKWARD was written by the model that wrote the ranking, and by a reviewer. Its misses have since gone
+into the vocabulary, so its score now only shows regressions; docs/cli.md has its first try.
 """
 
 from collections import Counter
@@ -87,6 +87,13 @@ AWKWARD = {
     "is it a problem that concatenated samples share one attention mask": "packing_leak",
     "the output projection no longer equals the embedding matrix": "lost_tie",
     "restarted from step 5000 and it has forgotten everything": "resume_jump",
+    "I picked up from a checkpoint and loss jumped up": "resume_jump|optimizer_reset",
+    "why did my job get slower halfway through": "throughput_drop",
+    "which of my runs was the best": "pug compare",
+    "same seed gives different results": "pug diff",
+    "gpu memory keeps growing every epoch": "",
+    "test set leaked into training set": "",
+    "val accuracy is higher than train accuracy": "",
     "torch.cuda.OutOfMemoryError at step 3": "",
     "how do I push my model to the Hub": "",
     "can't ssh into the cluster": "",

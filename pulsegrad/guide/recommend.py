@@ -91,6 +91,12 @@ def _closeness(asked: set[str], terms: set[str]) -> float:
     return 0.8 + 1.2 * len(asked & terms) / max(1, len(terms))
 
 
+def _is_named(entry: Entry | None, words: set[str]) -> bool:
+    """Whether a question has every word of the entry's title, however much else it says."""
+    title = {term for term in _terms(entry.title) if " " not in term} if entry else set()
+    return bool(title) and title <= words
+
+
 def _fits(text: str, catalogue: dict[str, Entry]) -> dict[str, _Fit]:
     """Rare words count most, and count twice when they meet in one sentence.
 
@@ -128,7 +134,8 @@ def _fits(text: str, catalogue: dict[str, Entry]) -> dict[str, _Fit]:
         shared = {term for weight, terms in found if weight > 0.5 for term in asked & terms}
         # A pair of neighbours tells something even when each of its words is vague.
         clues = len(shared & telling) + len(shared - words)
-        if clues and explained >= whole * (_LEAST_SHARE if clues > 1 else _LONE_SHARE):
+        is_enough = explained >= whole * (_LEAST_SHARE if clues > 1 else _LONE_SHARE)
+        if clues and (is_enough or _is_named(catalogue.get(name), words)):
             score = (anywhere + closest + _RUNNER_UP * runner_up) / 2
             fits[name] = _Fit(score, explained / whole)
     best = max((fit.score for fit in fits.values()), default=0.0)

@@ -55,6 +55,7 @@ TASKS = (
         "pug compare --sort val_loss",
         (
             "which run of a sweep is best",
+            "find the best run",
             "a leaderboard of experiments by a metric",
             "which hyperparameters won",
             "a table of runs with their settings and results",
@@ -71,6 +72,7 @@ TASKS = (
             "it converged yesterday and not today, with the same code",
             "one run is worse than another with the same config",
             "cannot reproduce an earlier run, not deterministic",
+            "the same seed gives different results",
         ),
     ),
     Task(

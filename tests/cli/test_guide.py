@@ -48,6 +48,7 @@ def test_recommend_says_no_match_and_knows_commands():
         assert ranked(question) == []
         assert cli("recommend", question).output.startswith("No match")
     assert ranked("which samples caused the spike") == ["pug incident", "loss_spike"]
+    assert ranked("my cat sat on the laptop and the dashboard now shows nan")[0] == "non_finite"
     assert "Try: pug incident" in cli("recommend", "which samples caused the spike").output
     for task in TASKS:
         assert cli_json("explain", task.name)["remedy"] == task.code
