@@ -97,7 +97,7 @@ class Ledger:
         latest = symptom.step if symptom.kind in explains else symptom.last_step
         if cause.resolved and latest > cause.last_step + SLACK:
             return False
-        if cause.resolved and cause.step > symptom.step + SLACK and not symptom.resolved:
+        if cause.resolved and cause.step > symptom.step and not symptom.resolved:
             return False  # It came and went while the symptom stayed.
         if symptom.kind in explains:
             mutual = (

@@ -1,5 +1,6 @@
 """Merging, resolving and folding."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -96,7 +97,8 @@ def test_batching_changes_nothing_and_every_cause_is_a_headline(findings):
     assert all(together[f.caused_by].caused_by is None for f in together.values() if f.caused_by)
 
 
-def test_a_late_cause_that_has_passed_does_not_head_what_began_long_before_and_goes_on():
-    early, late = Finding("c", "warning", 2, "", last_step=140), Finding("b", "warning", 53, "")
+@pytest.mark.parametrize("at", [5, 53])
+def test_a_late_cause_that_has_passed_does_not_head_what_began_before_and_goes_on(at):
+    early, late = Finding("c", "warning", 2, "", last_step=140), Finding("b", "warning", at, "")
     assert after(early, late)["c"].caused_by == "b"
-    assert after(early, late, Finding("b", "warning", 53, "", resolved=True))["c"].caused_by is None
+    assert after(early, late, Finding("b", "warning", at, "", resolved=True))["c"].caused_by is None
