@@ -34,6 +34,7 @@ def show(
     module: str, run: str | None, named: str | None, folder: str | None, as_json: bool
 ) -> None:
     """Show one module's history. The end of its name will do."""
+    from pulsegrad.records import ROOT
     from pulsegrad.report.blocks import module_series
     from pulsegrad.report.terminal import byline, finding_lines, sparkline
 
@@ -60,12 +61,10 @@ def show(
         print_json(run=stored.run.id, module=known[name], series=history, findings=found)
         return
     out, info = console(), known[name]
-    out.print(
-        plain(
-            f"{name}: {info.type}, {info.trainable:,} of its own "
-            f"{count(info.parameters, 'parameter')} trainable"
-        )
-    )
+    inside = [m for m in known.values() if name in (ROOT, m.name) or m.name.startswith(f"{name}.")]
+    size, trainable = sum(m.parameters for m in inside), sum(m.trainable for m in inside)
+    held = f"{count(size, 'parameter')}, {trainable:,} trainable" if size else "no parameters"
+    out.print(plain(f"{name}: {info.type}, {held}"))
     out.print(f"Run {byline(stored.run)}", style="dim")
     for finding in found:
         out.print(*finding_lines(finding, stored.run.model, out.width, 3), sep="\n")
@@ -87,7 +86,7 @@ def show(
 
 def _print_setup(a: Run, b: Run) -> None:
     """Which runs they are, and how their settings, code and data differ."""
-    from pulsegrad.report.settings import differences, recorded_topics, shown
+    from pulsegrad.report.settings import differences, recorded_topics, shown_apart
     from pulsegrad.report.terminal import byline
 
     click.echo(f"A: {byline(a)}\nB: {byline(b)}\n")
@@ -103,7 +102,7 @@ def _print_setup(a: Run, b: Run) -> None:
             said = "no difference in what was recorded" if topic in recorded else otherwise
             click.echo(f"{topic.capitalize()}: {said}.")
             continue
-        rows = [(item.name, shown(item.a), shown(item.b)) for item in own[:_MOST_ROWS]]
+        rows = [(item.name, *shown_apart([item.a, item.b])) for item in own[:_MOST_ROWS]]
         print_table([topic.upper(), "A", "B"], rows, folds=[topic.upper(), "A", "B"])
         if len(own) > _MOST_ROWS:
             click.echo(f"... and {len(own) - _MOST_ROWS:,} more; --json has all.")

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from pulsegrad.report.verdict import Verdict
 
 _SETTINGS_SHOWN, _METRICS_SHOWN = 8, 5
+_WIDEST_TEXT = 30
+_NARROWEST_FINDING = 32
+"""With less room, a finding takes a line of its own."""
 
 tag_option = click.option(
     "--tag", "tags", multiple=True, metavar="TAG", help="Only runs with this tag; may be repeated."
@@ -55,16 +58,23 @@ def _health_column(healths: Sequence[str]) -> Column:
     return Column("HEALTH", [(health, STYLES[health]) for health in healths])
 
 
-def _finding_column(findings: Sequence[Finding | None]) -> Column:
+def _trouble(finding: Finding | None, error: str | None = None) -> str:
+    return finding.title if finding else error or ""
+
+
+def _finding_column(troubles: Sequence[str]) -> Column:
     from pulsegrad.report.columns import Column
 
-    return Column("FINDING", [(f.title if f else "", "") for f in findings], widest=60)
+    return Column("FINDING", [(text, "") for text in troubles], widest=60)
 
 
 def _listing(runs: Sequence[tuple[Run, Verdict, float | None]]) -> list[Text]:
     """The ranks of a job stand together, under the first of them."""
+    from rich.text import Text
+
     from pulsegrad.report.columns import Column, lines, total_width
     from pulsegrad.report.selection import worst_finding
+    from pulsegrad.report.style import clipped
 
     newest = {run.group or run.id: place for place, (run, _, _) in reversed([*enumerate(runs)])}
     runs = sorted(runs, key=lambda item: (newest[item[0].group or item[0].id], item[0].rank))
@@ -75,7 +85,8 @@ def _listing(runs: Sequence[tuple[Run, Verdict, float | None]]) -> list[Text]:
         seen.add(run.group)
     name = Column("NAME", names, widest=60)
     status = Column("STATUS", [(run.status.value, "") for run, _, _ in runs])
-    finding = _finding_column([worst_finding(verdict) for _, verdict, _ in runs])
+    troubles = [_trouble(worst_finding(verdict), run.error) for run, verdict, _ in runs]
+    finding = _finding_column(troubles)
     columns = [
         Column("ID", [(run.id, "") for run, _, _ in runs]),
         name,
@@ -84,12 +95,18 @@ def _listing(runs: Sequence[tuple[Run, Verdict, float | None]]) -> list[Text]:
         Column("LOSS", [("-" if x is None else number(x), "") for _, _, x in runs], right=True),
         _health_column([verdict.health for _, verdict, _ in runs]),
         Column("STARTED", [(moment(run.started, short=True), "") for run, _, _ in runs]),
-        finding,
     ]
-    for column, narrowest in ((finding, 32), (name, 12), (finding, 12)):
-        excess = max(0, total_width(columns) - _width())
-        column.widest = max(narrowest, column.width - excess)
-    return lines(columns)
+    room = _width() - total_width(columns) - 2
+    finding.widest = min(finding.widest, max(_NARROWEST_FINDING, room))
+    if total_width([*columns, finding]) <= _width():
+        return lines([*columns, finding])
+    name.widest = max(12, name.width - max(0, total_width(columns) - _width()))
+    titles, *rows = lines(columns)
+    listing = [titles]
+    for row, trouble in zip(rows, troubles, strict=True):
+        below = clipped(" " * (columns[0].width + 2) + plain(trouble), _width())
+        listing += [row, Text(below, "dim")] if trouble else [row]
+    return listing
 
 
 @click.command()
@@ -172,8 +189,8 @@ def _metric_column(table: Comparison, name: str, best: bool) -> Column:
 def _side_by_side(table: Comparison, sorted_by: str | None) -> list[Text]:
     from rich.text import Text
 
-    from pulsegrad.report.columns import Column, folded
-    from pulsegrad.report.settings import shown
+    from pulsegrad.report.columns import Column, folded, telling_column
+    from pulsegrad.report.settings import shown_apart
 
     def first(names: Sequence[str], most: int) -> list[str]:
         """The column that is sorted by is shown, wherever it stands."""
@@ -183,10 +200,11 @@ def _side_by_side(table: Comparison, sorted_by: str | None) -> list[Text]:
     rows = table.runs
     settings = first(table.settings, _SETTINGS_SHOWN)
     metrics = first(list(table.metrics), _METRICS_SHOWN)
-    columns = [Column("NAME", [(row.name, "") for row in rows], widest=30)]
+    columns = [telling_column("NAME", [row.name for row in rows], "", _WIDEST_TEXT)]
     for name in settings:
-        cells = [(shown(row.settings[name]), "cyan") for row in rows]
-        columns.append(Column(name, cells, widest=30))
+        title = f"config.{name}" if name in table.metrics else name
+        texts = shown_apart([row.settings[name] for row in rows])
+        columns.append(telling_column(title, texts, "cyan", _WIDEST_TEXT))
     for name in metrics:
         columns.append(_metric_column(table, name, best=False))
         if table.metrics[name]:
@@ -196,7 +214,7 @@ def _side_by_side(table: Comparison, sorted_by: str | None) -> list[Text]:
         columns.append(Column("STATUS", [(row.status.value, "") for row in rows]))
     columns.append(Column("STARTED", [(moment(row.started, short=True), "") for row in rows]))
     columns.append(_health_column([row.health for row in rows]))
-    columns.append(_finding_column([row.worst_finding for row in rows]))
+    columns.append(_finding_column([_trouble(row.worst_finding) for row in rows]))
 
     lines = folded(Column("ID", [(row.id, "") for row in rows]), columns, _width())
     if hidden := [n for n in (*table.settings, *table.metrics) if n not in (*settings, *metrics)]:
@@ -257,6 +275,10 @@ def compare(
         from pulsegrad.report.compare_html import render
 
         write_page(render(table, stored), output, quietly=as_json)
+    if column and table.has_no_goal(column):
+        first = "highest" if reverse else "lowest"
+        said = f"The name {sort} does not tell which end is best, so the {first} comes first."
+        click.echo(plain(said), err=True)
     if left_out:
         click.echo(f"{count(left_out, 'older run')} left out; --last takes more.", err=True)
     elif len(stored) == 1 and not runs:

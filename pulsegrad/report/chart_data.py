@@ -97,10 +97,14 @@ def module_tables(stored: StoredRun, findings: Sequence[Finding]) -> dict[str, d
 
 
 def module_list(stored: StoredRun, findings: Sequence[Finding]) -> list[dict[str, Any]]:
-    """The modules in order, each with the places in ``findings`` of those that name it."""
+    """The modules in order, each with the places in ``findings`` of those that concern it."""
+    weights = stored.table("weight_norm", rows=1)
+    _, columns = np.nonzero(weights.observed & ~np.isfinite(weights.values))
+    ruined = [weights.modules[column] for column in columns]
     named: dict[str, list[int]] = {}
     for place, finding in enumerate(findings):
-        for name in finding.modules:
+        names = finding.modules or [ROOT]
+        for name in {*names, *ruined} if finding.kind == "non_finite" else names:
             named.setdefault(name, []).append(place)
     return [
         {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -12,6 +13,8 @@ from pulsegrad._util.text import plain
 from pulsegrad.report.style import clipped
 
 _GAP = 2
+_CONTEXT = 10
+"""So much of a common start is kept, to show what follows it."""
 
 
 @dataclass
@@ -31,6 +34,21 @@ class Column:
         """A title is never cut, since it is what one sorts by."""
         needed = max(cell_len(text) for text, _ in self.cells)
         return max(min(needed, self.widest), cell_len(self.cells[0][0]))
+
+
+def telling_column(title: str, texts: Sequence[str], style: str, widest: int) -> Column:
+    """Texts that differ stay different. Long ones lose their common start, before their ends."""
+    texts = [plain(text) for text in texts]
+    distinct = len(set(texts))
+
+    def are_apart(width: int) -> bool:
+        return len({clipped(text, width) for text in texts}) == distinct
+
+    cut = len(commonprefix(texts)) - _CONTEXT  # noqa: RUF071 (they need not be paths)
+    if cut > len("...") and not are_apart(widest):
+        texts = [f"...{text[cut:]}" for text in texts]
+    width = widest if are_apart(widest) else max(map(cell_len, texts))
+    return Column(title, [(text, style) for text in texts], widest=width)
 
 
 def lines(columns: Sequence[Column]) -> list[Text]:

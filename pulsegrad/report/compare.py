@@ -86,6 +86,11 @@ class Comparison:
         short = [key.removeprefix("final.").removeprefix("config.") for key in keys]
         raise SettingsError(f"No single column {word!r} to sort by. {hint(word, endings or short)}")
 
+    def has_no_goal(self, key: str) -> bool:
+        """Whether a column is a metric of which it is not known if high or low is better."""
+        kind, _, name = key.partition(".")
+        return kind == "final" and self.metrics[name] is None
+
     def sorted_by(self, word: str, reverse: bool = False) -> Comparison:
         """Metrics and health sort best first, the rest upwards. Gaps and NaN always come last."""
         key = self.column(word)

@@ -93,9 +93,7 @@ def _header(stored: StoredRun, view: Overview) -> str:
     for name in results[:_METRIC_TILES]:
         tiles.append(_metric_tile(name, measure(name, stored.series(name), run.steps)))
     if view.step_time:
-        ours = (
-            "" if run.overhead is None else f"PulseGrad's overhead {run.overhead:.1%} of host time"
-        )
+        ours = "" if run.overhead is None else f"PulseGrad adds {run.overhead:.1%} to host time"
         tiles.append(_tile("Step time", duration(view.step_time), ours))
 
     headline, lead = in_plain_words(view.verdict, run.model), ""

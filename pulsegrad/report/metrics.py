@@ -11,7 +11,7 @@ from typing import Literal
 
 from pulsegrad._util.metric_names import is_held_out as is_held_out
 from pulsegrad._util.metric_names import is_validation_loss as is_validation_loss
-from pulsegrad._util.metric_names import words_of
+from pulsegrad._util.metric_names import main_validation_losses, words_of
 from pulsegrad.stats import BUILT_IN
 from pulsegrad.store.database import read_latest, reading
 
@@ -23,9 +23,11 @@ _LOWER = re.compile(
 _HIGHER = re.compile(
     r"acc(uracy)?\d*|top\d*|f1|f1score|au(ro|pr)?c|m?ap\d*|m?iou|dice|precision|recall|r2|mcc"
     r"|(sacre)?bleu|rouge\w*|meteor|psnr|ssim|ndcg|mrr|pearson\w*|spearman\w*|matthews"
-    r"|rewards?|returns?|score|match|accuracies"
+    r"|rewards?|returns?|score|match|accuracies|wins?|winrate|success(es)?|solved|correct|hits?"
+    r"|em|f2|fbeta|kappa|qwk|correlation|sensitivity|specificity|chrf|cider|pesq|stoi|s[nd]r"
 )
-_SPREADS = {"std", "var", "variance", "scale", "weight", "coef"}
+_PASS_RATE = re.compile(r"pass(@|[_ ]at[_ ]|[_ ]rate)", re.IGNORECASE)
+_SPREADS = {"std", "var", "variance", "scale", "weight", "coef", "time", "seconds"}
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,15 @@ def goal_of(name: str) -> Goal | None:
         return None
     if any(_LOWER.fullmatch(word) for word in words):
         return "min"
-    return "max" if any(_HIGHER.fullmatch(word) for word in words) else None
+    is_higher = _PASS_RATE.search(name) or any(_HIGHER.fullmatch(word) for word in words)
+    return "max" if is_higher else None
 
 
 def logged_names(names: Sequence[str]) -> list[str]:
-    """The statistics that are not built in. Results on held-out data come first."""
+    """The statistics that are not built in. The main validation loss leads, then held-out results."""
     own = [name for name in names if name not in BUILT_IN and not name.startswith("lr_group_")]
-    return sorted(own, key=lambda name: (goal_of(name) is None, not is_held_out(name)))
+    main = main_validation_losses(own)
+    return sorted(own, key=lambda n: (n not in main, goal_of(n) is None, not is_held_out(n)))
 
 
 def smoothing_span(steps: int) -> int:

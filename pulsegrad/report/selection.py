@@ -38,18 +38,22 @@ def choose(
 ) -> tuple[list[Path], int]:
     """The folders of the runs to compare, and how many older ones ``last`` has left out.
 
-    A name or a glob stands for all runs that it fits, oldest first, with one rank for each job.
-    With nothing wanted, they are the runs with these tags, or else those of the latest run's name.
+    A name or a glob stands for all runs that it fits, oldest first, with one run for each job:
+    the first rank of its latest part. With nothing wanted, they are the runs with these tags, or
+    else those of the latest run's name.
     """
     stored = [(entry.run, entry.folder) for entry in list_runs(root, read_only) if entry.run]
     first_ranks: dict[str | None, int] = {}
     for run, _ in stored:
         first_ranks[run.group] = min(run.rank, first_ranks.get(run.group, run.rank))
+    # A part with another name may be the start that several later stages share.
+    resumed = {part.id for run, _ in stored for part in run.earlier if part.name == run.name}
     jobs = [
         (run, folder)
         for run, folder in stored
         if set(tags) <= set(run.tags) and (not run.group or run.rank == first_ranks[run.group])
     ]
+    jobs = [(run, folder) for run, folder in jobs if run.id not in resumed] or jobs
     if stored and not jobs:
         raise StoreError(f"No run is tagged {' and '.join(tags)}. `pug ls` lists the runs.")
     if tags and not wanted:

@@ -152,3 +152,9 @@ def shown(value: ConfigValue) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     return "-" if value is None else str(value)
+
+
+def shown_apart(values: Sequence[ConfigValue]) -> list[str]:
+    """The same for several runs' values, in full where ``1`` and ``"1"`` would look alike."""
+    texts, exact = [shown(value) for value in values], [repr(value) for value in values]
+    return texts if len(set(texts)) == len(set(exact)) else exact

@@ -26,22 +26,22 @@ _LABEL = 12
 def sparkline(values: Floats, width: int, unicode: bool, ceiling: float = np.inf) -> str:
     """Means of equal stretches, in log scale if they span decades.
 
-    "!" marks a NaN or infinity. "^" marks a mean above ``ceiling``, which would flatten the rest.
+    "!" marks a NaN or infinity. "^" marks a value above ``ceiling``, which would flatten the rest.
     """
     if not len(values):
         return ""
     marks = "▁▂▃▄▅▆▇█" if unicode else "_.-:=+*#"
     with np.errstate(all="ignore"):
-        means = np.array([part.mean() for part in np.array_split(values, min(width, len(values)))])
+        parts = np.array_split(values, min(width, len(values)))
+        means, peaks = np.array([(part.mean(), part.max()) for part in parts]).T
         undrawn = np.where(np.isfinite(means), "^", "!")
-        drawn = np.isfinite(means) & (means <= ceiling)
+        drawn = np.isfinite(means) & (peaks <= ceiling)
         if drawn.any() and means[drawn].max() > 100 * means[drawn].min() > 0:
             means = np.log(means)
         low, high = (means[drawn].min(), means[drawn].max()) if drawn.any() else (0, 0)
         if not drawn.all() and ceiling < np.inf and high > 0:
-            low = min(
-                low, 0.0
-            )  # Beside a spike, the noise of a flat loss should not fill the height.
+            # Beside a spike, the noise of a flat loss should not fill the height.
+            low = min(low, 0.0)
         levels = np.nan_to_num((means - low) / (high - low) * 7.999, posinf=0, neginf=0)
     cells = zip(levels.clip(0, 7).astype(int), drawn, undrawn, strict=True)
     return "".join(marks[level] if is_drawn else sign for level, is_drawn, sign in cells)
@@ -165,11 +165,7 @@ def _facts(view: Overview, width: int, unicode: bool) -> Iterator[tuple[str, str
     )
     yield "Dead units", dead or ("not observed" if view.dead_units is None else "none"), 1
     if view.step_time:
-        ours = (
-            ""
-            if run.overhead is None
-            else f"; PulseGrad's overhead {run.overhead:.1%} of host time"
-        )
+        ours = "" if run.overhead is None else f"; PulseGrad adds {run.overhead:.1%} to host time"
         yield (
             "Throughput",
             f"{number(1 / view.step_time)} steps/s, {duration(view.step_time)} each{ours}",

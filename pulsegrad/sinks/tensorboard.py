@@ -73,6 +73,7 @@ class _Log(Destination):
         self.where, self._prefix = folder, prefix
         self._event, self._string = event_pb2.Event, types_pb2.DT_STRING
         self._writer: Any
+        self._last_texts: dict[str, tuple[bytes, int]] = {}
         self.replaces: list[Path] = []
         """Files to remove once this one is whole."""
         if "://" in folder:
@@ -124,7 +125,10 @@ class _Log(Destination):
             f"{self._prefix}/findings": markdown.document(run, verdict),
         }
         for tag, text in texts.items():
-            self._text(tag, "text", encodable(text).encode(), axis(run, run.last_step))
+            entry = encodable(text).encode(), axis(run, run.last_step)
+            if self._last_texts.get(tag) != entry:
+                self._text(tag, "text", *entry)
+                self._last_texts[tag] = entry
 
     def close(self, run: Run) -> None:
         self._writer.close()

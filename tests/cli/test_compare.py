@@ -6,12 +6,15 @@ import time
 import numpy as np
 import pandas
 import pytest
+import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import pulsegrad as pug
+from pulsegrad.records import JobPart
 from pulsegrad.report.metrics import goal_of, is_validation_loss
 from tests.cli.stored import cause_and_symptom, noisy, sweep, written
-from tests.helpers import cli, cli_json, recorded
+from tests.helpers import batch, cli, cli_json, mlp, recorded
 
 TERMINAL = {"FORCE_COLOR": "1", "NO_COLOR": "1", "COLUMNS": "80"}
 
@@ -108,6 +111,74 @@ def test_a_job_counts_once_however_many_ranks_it_has():
     ]
 
 
+def resumed(first, name):
+    facts = {"id": first.run.id, "name": first.run.name, "started": first.run.started}
+    part = JobPart(**facts, status=pug.Status.KILLED, error=None, first_step=1, last_step=9, kept=9)
+    return written(name, [1.0] * 20, earlier=(part,), began_at_step=10, steps=11)
+
+
+def test_a_resumed_job_counts_once_but_a_shared_start_stays():
+    first = written("job", [2.0] * 9)
+    second = resumed(first, "job")
+    (only,) = cli_json("compare")["runs"]
+    assert (only["id"], only["steps"]) == (second.run.id, 20)
+    assert cli_json("compare", first.run.id)["runs"][0]["steps"] == 9
+    resumed(written("base", [2.0] * 9), "branch")
+    assert [run["name"] for run in cli_json("compare", "b*")["runs"]] == ["base", "branch"]
+
+
+@pytest.mark.parametrize(
+    ("values", "cells"),
+    [
+        ([1, "1"], ["1", "'1'"]),
+        ([0.10000001, 0.10000002], ["0.10000001", "0.10000002"]),
+        ([f"{'/data' * 9}/v{n}.csv" for n in (1, 2)], ["...ata/data/v1.csv", "...ata/data/v2.csv"]),
+        (["other", "x" * 40 + "1", "x" * 40 + "2"], ["other", "x" * 40 + "1", "x" * 40 + "2"]),
+    ],
+)
+def test_settings_that_differ_never_look_alike(values, cells):
+    for value in values:
+        written("run", [1.0], config={"loss": value})
+    shown = [line.split()[2] for line in cli("compare").stdout.splitlines()]
+    assert shown == ["config.loss", *cells]
+
+
+def test_the_main_validation_loss_leads_whatever_else_is_logged():
+    others = {f"eval_{name}": {5: 9.0} for name in ("acc", "auc", "bleu", "f1", "kl_loss")}
+    written("vae", [1.0] * 5, {**others, "eval_loss": {5: 0.25}})
+    assert "Validation  eval_loss 0.25" in cli("summary").output
+    assert cli("compare").stdout.split()[2:5] == ["loss", "best.loss", "eval_loss"]
+
+
+def test_sorting_says_when_it_cannot_tell_which_end_is_best():
+    sweep()
+    assert "the lowest comes first" in cli("compare", "--sort", "tokens").stderr
+    assert cli("compare", "--sort", "val_acc").stderr == ""
+
+
+def test_a_narrow_listing_gives_a_finding_or_an_error_a_line_of_its_own():
+    title = "The rate is far too high for this model"
+    written("first", [1.0], findings=[pug.Finding("k", "warning", 1, "", id="k", title=title)])
+    written("second", [1.0], status=pug.Status.CRASHED, error="ValueError: no such column")
+    lines = cli("ls", env=TERMINAL).stdout.splitlines()
+    assert [line.strip() for line in lines[2::2]] == ["ValueError: no such column", title]
+
+
+def test_diff_knows_the_size_and_the_order_of_a_loader():
+    for name, rows, shuffle in (("a", 64, False), ("b", 32, True)):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with pug.init(name=name):
+            for x, y in DataLoader(TensorDataset(*batch(rows)), 16, shuffle):
+                nn.functional.cross_entropy(model(x), y).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    assert [tuple(item.values()) for item in cli_json("diff", "a", "b")["setup"]] == [
+        ("data", "loader.rows", 64, 32),
+        ("data", "loader.sampler", "SequentialSampler", "RandomSampler"),
+    ]
+
+
 def test_real_runs_go_into_pandas():
     for seed in (0, 1):
         recorded(5, seed=seed, name="trial", config={"seed": seed})
@@ -171,6 +242,9 @@ def test_the_summary_smooths_the_loss_and_is_not_fooled_by_a_spike():
     assert "Loss ^" in shown
     assert "2.3 -> 2.3 (smoothed; peak 100,000 at step 2; chance is 2.3)" in shown
 
+    written("stuck, with a spike that a mean hides", [1.4, 1.4, 20, *[1.4] * 397])
+    assert "Loss        ^" in cli("summary").output
+
     written("skipped one", [*[1.0] * 98, math.inf, 1.0])
     assert cli_json("summary")["loss"]["smoothed_last"] == pytest.approx(1)
 
@@ -198,8 +272,9 @@ def test_every_view_says_when_the_run_took_place():
 def test_metrics_are_known_by_their_names():
     for goal, names in {
         "min": "val_loss eval/loss Loss/valid test_ppl eval_wer top1_error valRmse reward_loss",
-        "max": "val_acc eval_accuracy acc@1 val/mAP eval_rougeL top5 eval_f1 episode_return",
-        None: "epoch tokens eval_runtime reward_std accumulation lower entropy",
+        "max": "val_acc eval_accuracy acc@1 val/mAP eval_rougeL top5 eval_f1 episode_return "
+        "win_rate pass@1 val_kappa",
+        None: "epoch tokens eval_runtime reward_std accumulation lower entropy forward_pass",
     }.items():
         assert {name: goal_of(name) for name in names.split()} == dict.fromkeys(names.split(), goal)
     names = ["val_loss", "eval/loss", "Loss/valid", "train_loss", "interval_loss", "val_acc"]

@@ -107,6 +107,14 @@ def test_it_draws_a_real_run_and_keeps_names_as_text(visit):
 
 
 @pytest.mark.slow
+def test_modules_whose_weights_are_nan_are_not_shown_healthy(visit):
+    recorded(40, nan_at=30)
+    tab = visit("report")
+    dots = [tab.get_by_role("treeitem").nth(n).locator(".dot") for n in (0, 1, 3)]
+    assert [dot.get_attribute("class") for dot in dots] == ["dot critical"] * 3
+
+
+@pytest.mark.slow
 def test_it_works_in_a_notebooks_frame(browser_tab):
     Path("notebook.html").write_text(recorded(5)._repr_html_(), "utf-8")
     browser_tab.goto(Path("notebook.html").absolute().as_uri())
@@ -162,7 +170,7 @@ def test_a_resumed_job_shows_the_incidents_of_all_its_parts(visit):
     summary = " ".join(cli("summary").output.split())
     assert "step 40: the loss spiked, from row 77, at fit.py:12; and 3 more" in summary
     assert [item["bad_before"] for item in cli_json("incident")["incidents"]][:2] == [None, 40]
-    assert cli_json("compare")["runs"][1]["steps"] == 150
+    assert [run["steps"] for run in cli_json("compare")["runs"]] == [150]
 
     tab = visit("report")
     assert "private sentence" not in tab.content()

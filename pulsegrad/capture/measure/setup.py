@@ -1,4 +1,4 @@
-"""The optimizer's settings, the batch size and the precision, for the run's config."""
+"""The optimizer's settings, the loader's, and the precision, for the run's config."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 from pulsegrad._private.trainers import accelerate_autocast
 from pulsegrad.capture.moments.calls import ModuleCall
-from pulsegrad.capture.moments.loaders import Loaders
+from pulsegrad.capture.moments.loaders import Loaders, Stream
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
 from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.moments.update import Update
@@ -42,7 +42,7 @@ def _name(dtype: torch.dtype) -> str:
 
 
 class Setup(Measurement):
-    """Adds ``optimizer.*``, ``batch_size`` and ``precision`` to the config."""
+    """Adds ``optimizer.*``, ``loader.*``, ``batch_size`` and ``precision`` to the config."""
 
     name = "the run's settings"
     taps = (Loaders,)
@@ -66,8 +66,12 @@ class Setup(Measurement):
             self._describe(update)
         if step.count == 1 and update.first:
             self._set_precision(self._find_precision(step))
-            if size := self._batch_size(step):
+            stream = self._stream()
+            if size := self._batch_size(step, stream):
                 self.run.add_config({"batch_size": size})
+            if stream:
+                loader = {"rows": stream.rows, "sampler": stream.sampler_type}
+                self.run.add_config({f"loader.{k}": v for k, v in loader.items() if v is not None})
 
     def finish(self, step: Step) -> None:
         if step.count >= _LAST_STEP:
@@ -95,13 +99,15 @@ class Setup(Measurement):
             sizes[info.dtype] += info.parameters
         return sizes.most_common(1)[0][0] if sizes else ""
 
-    def _batch_size(self, step: Step) -> int | None:
+    def _stream(self) -> Stream | None:
+        """That of the loader which gave the latest batch."""
+        streams = self.run.tap(Loaders).streams()
+        return next((s for s in streams if s.iterator() is not None and s.batches), None)
+
+    def _batch_size(self, step: Step, stream: Stream | None) -> int | None:
         """Of one forward pass on this rank."""
-        for stream in self.run.tap(Loaders).streams():
-            if stream.iterator() is not None and stream.batches:
-                if indices := stream.batches[0].indices:
-                    return len(indices)
-                break
+        if stream and (indices := stream.batches[0].indices):
+            return len(indices)
         if not step.calls:
             return None
         call = step.calls[0]

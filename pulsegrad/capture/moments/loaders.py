@@ -86,6 +86,7 @@ class Stream:
                 self.rows = len(dataset)
         self.seeds_rows = _seeds_rows(dataset)
         sampler = data_loader.sampler(iterator)
+        self.sampler_type = type(sampler).__name__ if self.has_indices else None
         is_sharded = isinstance(sampler, DistributedSampler)
         self.shuffles = isinstance(sampler, RandomSampler) or (is_sharded and sampler.shuffle)
         self.shard: tuple[int, int] | None = (
