@@ -25,6 +25,11 @@ def ignored(wrapper: Any) -> set[int]:
     return own - set(map(id, getattr(wrapper, "_delay_all_reduce_params", ())))
 
 
+def allows_uneven_inputs(wrapper: Any) -> bool:
+    """Whether it has been put under ``Join``. That stays so after the block has ended."""
+    return bool(getattr(getattr(wrapper, "_join_config", None), "enable", False))
+
+
 def has_own_hook(wrapper: Any) -> bool:
     """Whether a communication hook takes the place of the plain all-reduce."""
     return bool(getattr(wrapper, "_comm_hooks", None))

@@ -104,7 +104,7 @@ class LiveRun:
         self._incidents = IncidentLog(self.note)
         self._exchange: RankChannel | None = None
         self._ranks: Leader | Follower | Stages | None = None
-        self._has_loss = self._awaits_end = False
+        self._has_loss = self._awaits_end = self._has_met_ranks = False
         self._lock = threading.RLock()
         self.configure(plan, run)
 
@@ -193,6 +193,7 @@ class LiveRun:
             self._ranks = (
                 Stages(own, self._exchange, sharding, self.note) if sharding.pipeline else own
             )
+        self._has_met_ranks = True
         self.reactions.begin(self.last_step, self._exchange)
         if self.records:
             self._join_trackers()
@@ -243,7 +244,8 @@ class LiveRun:
             batches = [batch for steps in fetched for batch in self._summer.batches(steps)]
             if self._ranks:
                 batches = self._ranks.merge(batches, patience)
-            if recorder:
+            # The first step's incident is made before the channel that it must go through.
+            if recorder and (self._has_met_ranks or recorder.model.sharding.ranks == 1):
                 self._incidents.take(recorder.bad_steps.outbox, self._exchange, self.records)
             if self.closed or not self.records:
                 self.logbook.take(range(0), feed.run.model)

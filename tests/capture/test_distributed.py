@@ -136,6 +136,65 @@ def test_a_model_of_one_rank_alone_and_one_that_is_named_before_it_is_wrapped():
 
 
 @pytest.mark.slow
+def test_an_optimizer_that_holds_weights_which_fsdp_frees_is_reported_and_not_read():
+    ending = """
+    pug.init()
+    model, _ = build("fsdp")
+    torch.manual_seed(rank)
+    with torch.no_grad():
+        loss_of(model)  # This leaves the root's weights gathered.
+    train(24, model, each=lambda step: model.zero_grad())
+    dist.destroy_process_group()
+    """
+    torchrun(2, script(JOB + ending))
+    (run,) = stored_runs()
+    (finding,) = [finding for finding in run.findings if finding.severity != "info"]
+    assert (finding.kind, finding.module) == ("not_optimized", "2")
+
+
+@pytest.mark.slow
+def test_uneven_inputs_under_join_neither_hang_nor_look_like_diverged_replicas():
+    ending = """
+    pug.init(skip=["non_finite", "loss_spike"])
+    model, _ = build("ddp")
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    torch.manual_seed(rank)
+    for epoch in range(5):
+        with model.join():
+            train(13 - rank, model, optimizer=optimizer, nan_at=3 if epoch == rank == 1 else None)
+    assert all(p.isfinite().all() for p in model.parameters())
+    dist.destroy_process_group()
+    """
+    torchrun(2, script(JOB + ending), timeout=60)
+    (run,) = stored_runs()
+    assert run.run.steps == 65
+    # Rank 1 has taken one step fewer by then, and gives its own number.
+    assert (1, 15) in [(item.rank, item.step) for item in run.incidents if item.skipped]
+    assert "replica_divergence" not in warnings_of(run)
+    summary = " ".join(cli("summary").output.split())
+    assert "under join()" in summary and "loss spikes are not skipped" in summary
+
+
+@pytest.mark.slow
+def test_another_ranks_first_step_is_explained_however_early_its_worker_looks():
+    ending = """
+    session = pug.init()
+    model, _ = build("ddp")
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    optimizer.register_step_pre_hook(lambda *arguments: session.flush() and None)
+    x, y = batch()
+    x[3, 0] = torch.nan if rank else 0
+    nn.functional.cross_entropy(model(x), y).backward()
+    optimizer.step()
+    session.flush()
+    dist.destroy_process_group()
+    """
+    torchrun(2, script(JOB + ending))
+    (run,) = stored_runs()
+    assert (1, "input", (3,)) in [(item.rank, item.where, item.positions) for item in run.incidents]
+
+
+@pytest.mark.slow
 def test_a_disabled_rank_hangs_nothing_and_leaves_no_wrong_norm():
     ending = "    pug.init(disabled=rank == 1)\n    fit('fsdp')\n    dist.destroy_process_group()"
     torchrun(2, script(JOB + ending))

@@ -68,6 +68,20 @@ def test_a_resumed_trainer_carries_on_its_numbering():
     assert with_and_without(resume).series("loss").steps[0] == 7
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpoint", [None, 4])
+def test_a_trainer_that_is_started_again_begins_another_run_with_its_own_numbers(checkpoint):
+    with pug.init():
+        trainer = hugging_face(max_steps=8, save_strategy="steps", save_steps=4)
+        trainer.train()
+        trainer.train(resume_from_checkpoint=checkpoint and f"out/checkpoint-{checkpoint}")
+    first, second = stored_runs()
+    assert first.series("loss").steps.tolist() == list(range(1, 9))
+    assert second.series("loss").steps.tolist() == list(range((checkpoint or 0) + 1, 9))
+    assert second.run.resumes == (first.run.id if checkpoint else None)
+    assert warnings_of(second) == []
+
+
 def test_a_second_trainer_on_other_parameters_begins_another_run():
     model = tiny_gpt()
     with pug.init():

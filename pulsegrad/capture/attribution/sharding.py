@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 import torch
 from torch import Tensor, nn
 
+from pulsegrad._private import ddp
 from pulsegrad._util.distributed import in_group
 from pulsegrad.capture.attribution import frameworks
 from pulsegrad.parts import Placement, Replicated, Sharded, Unsupported
@@ -51,6 +53,7 @@ class Sharding:
         self.holders: set[int] = set()
         """In a pipeline, the ranks whose parts make up one copy of this stage."""
         self._has_pieces = False
+        self._wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def join_pipeline(self, ranks: tuple[int, ...]) -> None:
         """The model is a stage of a pipeline over these ranks. ``add`` comes after this."""
@@ -82,6 +85,21 @@ class Sharding:
         """Whether the model is one that several ranks are known to train together."""
         return self.split or self.replicated or self.unsupported is not None
 
+    @property
+    def may_free_weights(self) -> bool:
+        """Whether a wrapper may gather copies of weights, and free their memory again."""
+        return (self.split or not self.replicated) and in_group()
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether ranks may take different numbers of steps, as under DDP's ``join()``."""
+        return self.ranks > 1 and any(map(ddp.allows_uneven_inputs, self._wrappers))
+
+    @property
+    def steps_together(self) -> bool:
+        """Whether every rank is known to take every step of this model."""
+        return self.shared_model and not self.is_uneven
+
     def add(
         self,
         parameters: Sequence[Tensor],
@@ -97,6 +115,7 @@ class Sharding:
             return everything
         self.rank, self.ranks = rank_and_size()
         wrappers = [m for root in roots for m in root.modules() if frameworks.wrapped_child(m)]
+        self._wrappers.update(wrappers)
         scheme = None
         for parameter in parameters:
             placement = frameworks.placement(originals.get(id(parameter), parameter), wrappers)

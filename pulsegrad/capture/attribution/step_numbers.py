@@ -45,6 +45,8 @@ class StepNumbers:
         self._ask = given if callable(given) else None
         self._counter: Trainer | None = None
         """The same, if the numbers come from it."""
+        self._counted = 0
+        """That trainer's own count at the latest step. Ours may be ahead, if it steps more than once."""
         self._begun = self._is_late = False
 
     @property
@@ -64,7 +66,13 @@ class StepNumbers:
             return False
         if found.get() is self.trainer and not same_parameters:
             return False
-        return found.steps_done() == 0 < self.last - 1
+        done = found.steps_done()
+        return done is not None and (done == 0 < self.last - 1 or done < self._counted)
+
+    def has_gone_back(self) -> bool:
+        """Whether the same trainer has been started again, afresh or from an earlier checkpoint."""
+        done = self._counter.steps_done() if self._counter else None
+        return done is not None and done < self._counted
 
     def meet(self, optimizer: Optimizer) -> None:
         """An optimizer is about to take its first step in this run."""
@@ -97,7 +105,7 @@ class StepNumbers:
             ask, self._ask = self._ask, None  # It stays off if it raises.
             offered, self._ask = int(ask()), ask
         elif self._counter and (done := self._counter.steps_done()) is not None:
-            offered = done + 1
+            offered, self._counted = done + 1, done
         if offered is not None and self._is_late:
             offered, self._is_late = max(1, offered - 1), False
         if offered is None or (self._begun and offered <= self.last):

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pulsegrad._private.saved_tensors import is_freed
 from pulsegrad._util.globs import selector
 from pulsegrad.capture.attribution.model_index import ModelIndex
 from pulsegrad.capture.attribution.model_search import parameters_of
@@ -134,6 +135,9 @@ class TrainedModel:
     def share_of(self, optimizer: Optimizer) -> list[Tensor]:
         """An optimizer's parameters, as far as they are this run's."""
         found = parameters_of(optimizer)
+        if self.sharding.may_free_weights:
+            # An optimizer that was built while FSDP had gathered the weights holds those copies.
+            found = [p for p in found if not is_freed(p)]
         return [p for p in found if id(p) in self.reach] if self.shares_optimizer else found
 
     def is_training(self) -> bool:

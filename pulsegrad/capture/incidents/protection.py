@@ -86,8 +86,12 @@ class Protection:
     @property
     def misses_spikes(self) -> bool:
         """Whether loss spikes were to be skipped, but the ranks cannot agree on them."""
-        is_apart = self._sharding.ranks > 1 and not self._sharding.shared_model
-        return is_apart and "loss_spike" in self._settings.skip
+        return "loss_spike" in self._settings.skip and self._is_apart
+
+    @property
+    def _is_apart(self) -> bool:
+        """Whether there are other ranks, which a collective might wait for in vain."""
+        return self._sharding.ranks > 1 and not self._sharding.steps_together
 
     def _shared(
         self, loss: float | None, norm: float | None, device: torch.device
@@ -100,7 +104,7 @@ class Protection:
         if sharding.ranks == 1:
             return loss, norm
         names_spikes = "loss_spike" in (*settings.skip, *settings.stop_kinds)
-        if not (sharding.split or sharding.unsupported or (sharding.replicated and names_spikes)):
+        if self._is_apart or not (sharding.split or sharding.unsupported or names_spikes):
             return None, norm
         values = torch.tensor([loss or 0.0, loss is not None, norm or 0.0], dtype=torch.float32)
         values[2] **= 2
@@ -135,7 +139,7 @@ class Protection:
         self._in_a_row *= not is_first
         if not any(self._may_stop(kind, level) for kind, level in levels.items()):
             return Action()
-        if self._sharding.ranks > 1 and not self._sharding.shared_model:
+        if self._is_apart:
             # Such ranks stop at a step that rank 0 announces. The weights are kept clean till then.
             return Action(skip=bad_norm and self._may_stop("non_finite", Level.BAD))
         return Action(may_stop=True, is_spoiled=not is_finite and not has_scaler)

@@ -32,7 +32,7 @@ _UPDATED = "on a device the gradient norm is known only after the update, which 
 _APART = Note(
     "coverage",
     "skip",
-    "loss spikes are not skipped: the ranks are not known to train one model, so they cannot agree",
+    "loss spikes are not skipped: the ranks are not known to step together, so they cannot agree",
 )
 _OWN_UPDATE = Note(
     "coverage",

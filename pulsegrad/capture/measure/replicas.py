@@ -90,7 +90,7 @@ def _picked(tensor: Tensor) -> Tensor:
 def _take_census(step: Step, model: TrainedModel, before: bool) -> None:
     model_index, sharding = model.index, model.sharding
     parameters = [p for p in model.parameters(step.optimizers) if p.requires_grad]
-    if sharding.unsupported or model.is_between_shapes or not parameters:
+    if sharding.unsupported or sharding.is_uneven or model.is_between_shapes or not parameters:
         return
     counted = [p if sharding.split and id(p) in sharding.shared else None for p in parameters]
     parts = NormPlan(parameters).read(counted)

@@ -189,12 +189,24 @@ class Router:
     def route(self, optimizer: Optimizer) -> tuple[StepRecorder, ...]:
         """The recorders that an optimizer's steps go to."""
         known = self._routes.get(id(optimizer))
-        if known is not None and known[0]() is optimizer:
+        if known is not None and known[0]() is optimizer and not self._end_if_rewound(known[1]):
             return known[1]
         self._routes = {key: route for key, route in self._routes.items() if route[0]()}
         recorders = self._place(optimizer)
         self._routes[id(optimizer)] = weakref.ref(optimizer), recorders
         return recorders
+
+    def _end_if_rewound(self, recorders: Sequence[StepRecorder]) -> bool:
+        """A trainer may keep its optimizer when it is started again, which begins another run."""
+        if not (self.automatic and recorders and recorders[0].model.numbering.has_gone_back()):
+            return False
+        for recorder in recorders:
+            self._end(recorder)
+        return True
+
+    def _end(self, recorder: StepRecorder) -> None:
+        self.remove(recorder)
+        self._host.ended(recorder)
 
     def _place(self, optimizer: Optimizer) -> tuple[StepRecorder, ...]:
         ids = related_ids(optimizer)
@@ -320,8 +332,7 @@ class Router:
         ]
         again = any(not ids.isdisjoint(member.ids) for member in others)
         if recorder.model.numbering.restarts(again) or (again and _reinitialised(recorder)):
-            self.remove(recorder)
-            self._host.ended(recorder)
+            self._end(recorder)
             return self._discover(optimizer)
         if again or recorder.model.sharding.pipeline:
             return [recorder]

@@ -18,6 +18,7 @@ from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.moments.tap import Tap, Wires
 
 _KINDS = ("gradients_not_reduced", "replica_divergence")
+_UNEVEN = "under join(), steps with one number are not the same step on all ranks"
 
 
 @dataclass
@@ -83,6 +84,10 @@ class Reduction(Measurement):
         if due(step.count):
             if sharding.unsupported:
                 self.run.could_not_check(step, sharding.unsupported, *_KINDS)
+            elif sharding.is_uneven:
+                self.run.checked(step, "gradients_not_reduced")
+                self.run.could_not_check(step, _UNEVEN, "replica_divergence")
+                self._report(step, tap)
             else:
                 self.run.checked(step, *_KINDS)
                 self._report(step, tap)

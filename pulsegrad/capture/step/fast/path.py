@@ -222,6 +222,7 @@ class FastPath(ABC):
             or parameters[0].dtype is not torch.float32
             or parameters[0].device != self._device
             or recorder.model.modes() != self._modes
+            or (recorder.model.numbering.driver and recorder.model.numbering.has_gone_back())
             or (not optimizer.state and recorder.model.optimizers[self._key].stateful)
         ):
             return False
