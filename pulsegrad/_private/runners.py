@@ -19,6 +19,11 @@ Ended = Callable[[BaseException | None], None]
 _Locals = Mapping[str, Any]
 
 
+def is_retrying(frame: FrameType | None) -> bool:
+    """Whether it is Accelerate's, which trains again with a smaller batch when memory runs out."""
+    return frame is not None and frame.f_globals.get("__name__") == "accelerate.utils.memory"
+
+
 @dataclass(frozen=True)
 class Runner:
     """A runner that is in the middle of a trial."""

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.parts import FrameworkCall, FrameworkUpdate, Integration, Piece
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _ROUNDING = 2.0**-7
 class _Match(NamedTuple):
     """Where one of the model's parameters lies in one of the optimizer's tensors."""
 
-    parameter: weakref.ref[Tensor]
+    parameter: TensorRef[Tensor]
     start: int = 0
     size: int | None = None
 
@@ -37,7 +38,7 @@ def _flattened(copy: Tensor, free: Sequence[Tensor]) -> list[_Match]:
     found, start = [], 0
     for parameter in free:
         if _begins_like(copy, parameter, start):
-            found.append(_Match(weakref.ref(parameter), start, parameter.numel()))
+            found.append(_Match(TensorRef(parameter), start, parameter.numel()))
             start += parameter.numel()
     return found if start == copy.numel() else []
 
@@ -55,7 +56,7 @@ def _match(held: Sequence[Tensor], parameters: Sequence[Tensor]) -> dict[int, li
         alike = (p for p in free.values() if p.shape == copy.shape and _begins_like(copy, p))
         parameter = declared[id(copy)] if id(copy) in declared else next(alike, None)
         if parameter is not None:
-            matches[id(copy)] = [_Match(weakref.ref(parameter))]
+            matches[id(copy)] = [_Match(TensorRef(parameter))]
         elif copy.dim() == 1 and (flat := _flattened(copy, list(free.values()))):
             matches[id(copy)] = flat
         for match in matches.get(id(copy), ()):

@@ -18,6 +18,7 @@ from functools import lru_cache
 from itertools import dropwhile, pairwise
 from types import CodeType, FrameType
 
+from pulsegrad._private.runners import is_retrying
 from pulsegrad._util.source import is_users
 
 _between_trials: set[tuple[CodeType, int]] = set()
@@ -103,13 +104,17 @@ def _catches(place: _Place) -> bool:
     return any(place.line in lines for lines in _guarded_lines(source))
 
 
+def _is_inside_a_trainer(frame: FrameType) -> bool:
+    return not (is_users(frame.f_code.co_filename) or is_retrying(frame.f_back))
+
+
 class CallStack:
-    """Where this thread is now, from the user's innermost function outwards."""
+    """Where this thread is now, from the user's innermost function or a retried one outwards."""
 
     def __init__(self) -> None:
         self.time = time.monotonic()
         frames = list(_frames())
-        outer = list(dropwhile(lambda frame: not is_users(frame.f_code.co_filename), frames))
+        outer = list(dropwhile(_is_inside_a_trainer, frames))
         self._places = [_place(frame) for frame in outer]
 
     def possible_catch(self, last_step: float, following: CallStack | None) -> str | None:

@@ -239,6 +239,21 @@ def test_each_run_gets_its_own_true_numbers(name):
         assert warnings_of(run) == []
 
 
+def test_two_optimizers_that_are_replaced_together_still_take_one_step():
+    model = mlp()
+    with pug.init():
+        for rate in (1e-3, 1e-4):
+            first = torch.optim.Adam(model[0].parameters(), rate)
+            second = torch.optim.SGD(model[2].parameters(), 0.1)
+            for _ in range(5):
+                loss_of(model).backward()
+                first.step()
+                second.step()
+                model.zero_grad()
+    run = pug.load()
+    assert (run.run.steps, run.series("lr").values.tolist()) == (10, [1e-3] * 5 + [1e-4] * 5)
+
+
 def test_clipping_after_a_call_that_only_measures():
     def clip(model):
         clip_grad_norm_(model.parameters(), torch.inf)

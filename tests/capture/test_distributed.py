@@ -52,6 +52,7 @@ JOB = """
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
             optimizer.zero_grad()
+            model.cpu()  # This swaps the contents of sharded parameters.
             truth.append([*row, norm(model.parameters())])
             time.sleep(pause)
         return truth

@@ -82,6 +82,31 @@ def test_a_trainer_that_is_started_again_begins_another_run_with_its_own_numbers
     assert warnings_of(second) == []
 
 
+def test_a_smoke_test_of_one_step_is_a_run_of_its_own():
+    model = tiny_gpt()
+    with pug.init():
+        for steps in (1, 3):
+            hugging_face(model, max_steps=steps).train()
+    assert [run.series("loss").steps.tolist() for run in stored_runs()] == [[1], [1, 2, 3]]
+
+
+@pytest.mark.slow
+def test_an_attempt_that_ran_out_of_memory_is_not_called_completed():
+    model, calls = tiny_gpt(), []
+
+    def run_out_once(*arguments):
+        calls.append(1)
+        if len(calls) == 7:
+            raise RuntimeError("CUDA out of memory.")
+
+    model.register_forward_pre_hook(run_out_once)
+    with pug.init():
+        for _ in range(2):
+            hugging_face(model, max_steps=5, auto_find_batch_size=True).train()
+    endings = [(run.run.steps, run.run.status) for run in stored_runs()]
+    assert endings == [(3, "ended"), (5, "completed"), (5, "completed")]
+
+
 def test_a_second_trainer_on_other_parameters_begins_another_run():
     model = tiny_gpt()
     with pug.init():

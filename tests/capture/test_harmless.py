@@ -1,5 +1,6 @@
 """Capture does no harm beside threads, forked workers, dry runs and Ctrl-C."""
 
+import copy
 import gc
 import sys
 import threading
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 import pulsegrad as pug
-from tests.helpers import ROOT, loss_of, mlp, stored_runs, train
+from tests.helpers import ROOT, batch, loss_of, mlp, stored_runs, train
 
 
 def losses_of(run):
@@ -205,3 +206,40 @@ def test_garbage_collection_is_left_as_it_was(collects):
     finally:
         gc.enable()
     assert seen == {collects}
+
+
+@pytest.fixture
+def conversions_swap():
+    """As they always do for DTensors."""
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    yield
+    torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_model_can_be_converted_by_swapping_at_any_step(device, by_hand, conversions_swap):
+    with pug.init():
+        model = mlp().to(device)
+        average = copy.deepcopy(model)
+        optimizer = None if by_hand else torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(70):
+            model.zero_grad()
+            for _ in range(2 if step < 10 else 1):
+                x, y = (tensor.to(device) for tensor in batch())
+                nn.functional.cross_entropy(model(x), y).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            if by_hand:
+                with torch.no_grad():
+                    for parameter in model.parameters():
+                        parameter -= 0.01 * parameter.grad
+            else:
+                optimizer.step()
+            average.load_state_dict(copy.deepcopy(model.state_dict()))
+            model.to(device)
+    model.to(device)
+    assert len(pug.load().series("loss")) >= 68
+
+    theirs = weakref.ref(model[0].weight)
+    with pytest.raises(RuntimeError, match="Couldn't swap"):
+        model.to(device)
+    assert theirs() is not None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from threading import get_ident
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pulsegrad._private.pytorch import graph_task, version
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.tensors import graph
 from pulsegrad.capture.tensors.norms import is_distributed, local, on_host, scalar
 
@@ -228,7 +228,7 @@ class BackwardPasses:
         for leaf in (*earlier, *item.leaves):
             if leaf is not None and leaf.is_leaf and (grad := leaf.grad) is not None:
                 self._witnesses[id(leaf)] = _Witness(
-                    weakref.ref(leaf), weakref.ref(grad), version(grad), item.thread
+                    TensorRef(leaf), TensorRef(grad), version(grad), item.thread
                 )
         item.release()
 
@@ -246,7 +246,7 @@ class BackwardPasses:
         item.release()
         self._waiting.append(item)
         grad, its_version = seen or (lambda: None, -1)
-        self._witnesses[id(leaf)] = _Witness(weakref.ref(leaf), grad, its_version, thread)
+        self._witnesses[id(leaf)] = _Witness(TensorRef(leaf), grad, its_version, thread)
 
     def forget(self, number: int) -> None:
         """The pass with this number has raised, so its loss is no part of a step."""

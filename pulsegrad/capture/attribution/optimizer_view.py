@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.tensors.norms import local
 from pulsegrad.parts import FrameworkUpdate, Piece
 
@@ -35,11 +36,17 @@ def _id_or_none(owner: nn.Module | None) -> int | None:
     return None if owner is None else id(owner)
 
 
+class _ParameterKey(WeakIdRef, TensorRef[Tensor]):
+    """A weak key that does not keep the parameter from being moved."""
+
+    __slots__ = ()
+
+
 class StandIns:
     """The stand-ins of a process. Each keeps its identity for as long as its parameter lives."""
 
     def __init__(self) -> None:
-        self._made = WeakIdKeyDictionary()
+        self._made = WeakIdKeyDictionary(ref_type=_ParameterKey)
 
     def of(self, piece: Piece) -> Tensor:
         """The piece's stand-in, which may be empty."""
@@ -143,7 +150,7 @@ class OptimizerView(Optimizer):
         """Whether a torch optimizer holds those copies, and the loop keeps them in step."""
         self._stand_ins = stand_ins
         self._layout: list[tuple[int, int]] = []
-        self._own: list[tuple[int, weakref.ref[Tensor]]] = []
+        self._own: list[tuple[int, TensorRef[Tensor]]] = []
         self._settings: list[dict[str, Any]] = []
         self._groups: list[dict[str, Any]] | None = None
         self._filled: list[Tensor] = []
@@ -188,7 +195,7 @@ class OptimizerView(Optimizer):
 
     def _learn(self, pieces: Sequence[Piece]) -> None:
         own = {id(piece.parameter): piece for piece in pieces}
-        self._own = [(piece.group, weakref.ref(piece.parameter)) for piece in own.values()]
+        self._own = [(piece.group, TensorRef(piece.parameter)) for piece in own.values()]
         self.stands_for = {
             id(self._stand_ins.of(piece)): (id(piece.parameter), _id_or_none(piece.owner))
             for piece in pieces

@@ -64,10 +64,11 @@ class StepNumbers:
         found = frameworks.find_trainer()
         if found is None or not self._begun:
             return False
-        if found.get() is self.trainer and not same_parameters:
+        is_same = found.get() is self.trainer
+        if (is_same and not same_parameters) or (done := found.steps_done()) is None:
             return False
-        done = found.steps_done()
-        return done is not None and (done == 0 < self.last - 1 or done < self._counted)
+        is_in_first_step = is_same and self.last == 1  # Another optimizer may be joining it.
+        return done < self._counted or (done == 0 and not is_in_first_step)
 
     def has_gone_back(self) -> bool:
         """Whether the same trainer has been started again, afresh or from an earlier checkpoint."""

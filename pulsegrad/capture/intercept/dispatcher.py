@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import cast
 
-from pulsegrad._private import pytorch, saved_tensors
+from pulsegrad._private import pytorch, saved_tensors, swapping
 from pulsegrad.capture.attribution.backward_passes import BackwardPasses
 from pulsegrad.capture.incidents.kept_passes import KeptPasses
 from pulsegrad.capture.intercept import process_events
@@ -108,6 +108,7 @@ class Dispatcher:
         OptimizerHooks.listen(undo, self._updates)
         process_events.listen_to_cuda_graphs(undo, self._before_cuda_graph)
         process_events.listen_to_group(undo, partial(self._guard.run, self._host.group_changed))
+        swapping.overlook_our_references()
         saved_tensors.watch_saved_hooks(undo, partial(note, _NO_SAVED_TENSORS))
 
     @property

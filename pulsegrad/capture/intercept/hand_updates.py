@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from pulsegrad._private.pytorch import version
 from pulsegrad._private.saved_tensors import is_freed
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.attribution.backward_passes import BackwardPass
 from pulsegrad.capture.attribution.model_search import Survey
 from pulsegrad.capture.intercept.clipping import reading_of
@@ -39,11 +39,11 @@ class _Look:
     """One weight and its gradient, as a pass left them."""
 
     def __init__(self, weight: Tensor) -> None:
-        self.weight = weakref.ref(weight)
+        self.weight = TensorRef(weight)
         self._elements = pick(weight.detach(), _ELEMENTS)
         self._shape, self._version = weight.shape, version(weight)
         grad = weight.grad
-        self._grad = (lambda: None) if grad is None else weakref.ref(grad)
+        self._grad = (lambda: None) if grad is None else TensorRef(grad)
         self._grad_version = 0 if grad is None else version(grad)
 
     def has_moved(self) -> bool:
@@ -75,7 +75,7 @@ class _Training:
 
     def __init__(self, weights: Sequence[Tensor], witness: Tensor) -> None:
         self.ids = frozenset(map(id, weights))
-        self.witness = weakref.ref(witness)
+        self.witness = TensorRef(witness)
         self.look: _Look | None = None
         self.reading: Clip | None = None
         """The norms after the latest pass, until they are recorded."""
@@ -85,7 +85,7 @@ class _Training:
         """The passes that a step usually has; 0 while that is not known."""
         self.steady = 0
         self._shorter = self._leaves_marks = False
-        self._weights = [weakref.ref(weight) for weight in weights]
+        self._weights = [TensorRef(weight) for weight in weights]
         self._model: Tensors | None = None
         if not any(isinstance(weight, nn.Parameter) for weight in weights):
             self._model = Tensors()

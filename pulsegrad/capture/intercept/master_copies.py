@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from pulsegrad._private import pytorch, saved_tensors
 from pulsegrad._util.distributed import in_group
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.attribution.backward_passes import BackwardPass, BackwardPasses
 from pulsegrad.capture.attribution.model_search import Survey, parameters_of
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
@@ -47,7 +48,7 @@ class MasterWatch:
     def __init__(self, plans: NormPlans) -> None:
         self._plans = plans
         self._views: weakref.WeakSet[OptimizerView] = weakref.WeakSet()
-        self._leaf: weakref.ref[Tensor] | None = None
+        self._leaf: TensorRef[Tensor] | None = None
         """A parameter that the latest pass reached."""
         self._reading: Clip | None = None
         self._factor: Tensor | float | None = None
@@ -62,7 +63,7 @@ class MasterWatch:
         if unknown or self._views:
             self._factor, self._has_loss = _last_factor(roots), unknown and not item.relay
             leaf = next((t for t in item.leaves if isinstance(t, nn.Parameter)), None)
-            self._leaf = None if leaf is None else weakref.ref(leaf)
+            self._leaf = None if leaf is None else TensorRef(leaf)
 
     def after_pass(self, item: BackwardPass, unknown: bool) -> None:
         """The pass has run, and still holds its leaves."""

@@ -19,6 +19,7 @@ from torch import nn
 
 from pulsegrad._private import pytorch
 from pulsegrad._util.patching import swap
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.attribution import frameworks
 from pulsegrad.capture.attribution.model_index import unwrapped
 from pulsegrad.capture.intercept.shortcut import Shortcut
@@ -213,7 +214,7 @@ class ModelCalls:
         if len(self._known) > _MOST_SCOUTED:
             self._known.clear()
         model = unwrapped(module) if compiled else module
-        self._known[id(module)] = weakref.ref(module), weakref.ref(model), weakref.ref(parameter)
+        self._known[id(module)] = weakref.ref(module), weakref.ref(model), TensorRef(parameter)
         return self._known[id(module)]
 
     def _learn(self, module: nn.Module) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import weakref
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pulsegrad._private.pytorch import version
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.attribution.backward_passes import BackwardPass
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
 from pulsegrad.capture.attribution.optimizers import TrackedOptimizer
@@ -77,7 +77,7 @@ class Clip:
         """True if ``parts`` were read after the clipping, as in compiled code."""
         self._readers: set[int] = set()
         self._thread = threading.get_ident()
-        self._witness: tuple[weakref.ref[Tensor], weakref.ref[Tensor], int] | None = None
+        self._witness: tuple[TensorRef[Tensor], TensorRef[Tensor], int] | None = None
 
     @property
     def used(self) -> bool:
@@ -110,7 +110,7 @@ class Clip:
         """Note one clipped gradient, by which to tell later whether the reading still holds."""
         for parameter in reversed(parameters):
             if (grad := parameter.grad) is not None:
-                self._witness = weakref.ref(parameter), weakref.ref(grad), version(grad)
+                self._witness = TensorRef(parameter), TensorRef(grad), version(grad)
                 return
 
     def holds(self) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pulsegrad._private.pytorch import version
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.attribution.backward_passes import BackwardPass
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors.deferred import StepValues
@@ -32,8 +32,8 @@ _LARGE = 1 << 22
 class Unapplied(NamedTuple):
     """Gradients that no optimizer has used yet."""
 
-    parameter: weakref.ref[Tensor]
-    grad: weakref.ref[Tensor]
+    parameter: TensorRef[Tensor]
+    grad: TensorRef[Tensor]
     version: int
     loss: Tensor | float | None
     norm: Tensor | float | None
@@ -107,7 +107,7 @@ class LoopSkips(threading.local):
         self.unapplied = None
         for parameter in parameters:
             if parameter.is_leaf and (grad := parameter.grad) is not None:
-                witness = weakref.ref(parameter), weakref.ref(grad), version(grad)
+                witness = TensorRef(parameter), TensorRef(grad), version(grad)
                 self.unapplied = Unapplied(*witness, loss, norm, scales)
                 return
 

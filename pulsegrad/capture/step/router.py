@@ -389,7 +389,8 @@ class Router:
         for key, rival in rivals.items():
             if key != id(optimizer) and (rival.optimizer() is None or not rival.met):
                 recorder.model.forget(key)
-        if rivals:
+        # If several optimizers are replaced at once, the first new one has begun the open step.
+        if rivals and not (recorder.latest and rivals.keys().isdisjoint(recorder.latest.stepped)):
             recorder.close()
         if rivals or not any(
             other.met for other in recorder.model.optimizers.values() if other is not member

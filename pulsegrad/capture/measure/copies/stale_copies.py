@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pulsegrad._private import pytorch
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.measure.copies.search import Found, find_copies
 from pulsegrad.capture.measure.start.history import History
 from pulsegrad.capture.moments.calls import ModelCall
@@ -68,7 +68,7 @@ class _Copy:
     role: str
     probes: list[Tensor]
     """A few of its smallest weights. They are held, to be read even after the copy has gone."""
-    originals: list[weakref.ref[Tensor]]
+    originals: list[TensorRef[Tensor]]
     found_at: int
     reads_text: bool
     fan_in: int | None
@@ -185,7 +185,7 @@ class StaleCopies(Measurement):
             name=found.name,
             role=found.role,
             probes=probes,
-            originals=[weakref.ref(b) for _, b in pairs],
+            originals=[TensorRef(b) for _, b in pairs],
             found_at=step.count,
             reads_text=any(isinstance(layer, nn.Embedding) for layer in layers),
             fan_in=probes[0][0].numel() if probes[0].dim() > 1 else None,

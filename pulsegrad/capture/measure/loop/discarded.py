@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from pulsegrad._private import pytorch
 from pulsegrad._util.source import Position, call_path, user_position
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.measure.loop.streak import OWN_WAY, LoopCheck
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.step import Step
@@ -33,9 +33,9 @@ _RESCALED = 0.9999
 class _Witness:
     """One parameter of an optimizer, whose gradient stands for them all."""
 
-    parameter: weakref.ref[Tensor]
+    parameter: TensorRef[Tensor]
     first_weights: Tensor
-    grad: weakref.ref[Tensor] | None = None
+    grad: TensorRef[Tensor] | None = None
     version: int = 0
     values: Tensor | None = None
     """A sample of the gradient as the latest pass left it."""
@@ -50,7 +50,7 @@ class _Witness:
         grad = None if parameter is None else parameter.grad
         self.values = sample(grad)
         if grad is not None:
-            self.grad, self.version = weakref.ref(grad, self._freed), pytorch.version(grad)
+            self.grad, self.version = TensorRef(grad, self._freed), pytorch.version(grad)
 
     def note_gap(self) -> None:
         parameter = self.parameter()
@@ -90,7 +90,7 @@ def _choose(parameters: Sequence[Tensor]) -> _Witness | None:
             and sample(parameter.grad) is not None
             and (weights := sample(parameter)) is not None
         ):
-            return _Witness(weakref.ref(parameter), weights)
+            return _Witness(TensorRef(parameter), weights)
     return None
 
 

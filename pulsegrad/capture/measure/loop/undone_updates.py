@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import weakref
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.measure.loop.streak import LoopCheck
 from pulsegrad.capture.moments.measurement import MeasuredRun, When
 from pulsegrad.capture.moments.step import Step
@@ -30,7 +29,7 @@ class UndoneUpdates(LoopCheck):
     def __init__(self, run: MeasuredRun) -> None:
         super().__init__(run)
         self._optimizer = 0
-        self._witnesses: list[weakref.ref[Tensor]] = []
+        self._witnesses: list[TensorRef[Tensor]] = []
         self._before: list[Tensor] = []
         self._after: list[Tensor] = []
 
@@ -43,7 +42,7 @@ class UndoneUpdates(LoopCheck):
             self._optimizer = id(update.optimizer)
             trained = [p for p in update.parameters if p.grad is not None]
             largest = sorted(trained, key=torch.numel)[-_WITNESSES:]
-            self._witnesses = [weakref.ref(parameter) for parameter in largest]
+            self._witnesses = [TensorRef(parameter) for parameter in largest]
         if id(update.optimizer) == self._optimizer:
             now = self._samples()
             if self._after:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pulsegrad._util.source import is_users, user_line
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.measure.repetition import dropout_sites
 from pulsegrad.capture.measure.repetition.dropout_sites import Site
 from pulsegrad.capture.moments import rerun
@@ -87,7 +87,7 @@ class EvalDropout(Measurement):
         self._looks = 0
         self._evaluated = 0
         """The count of the latest step with a call in training mode and without autograd."""
-        self._inputs: list[weakref.ref[Tensor]] = []
+        self._inputs: list[TensorRef[Tensor]] = []
         """That call's tensors."""
         self._validations = 0
         self._forced: _Forced | None = None
@@ -186,7 +186,7 @@ class EvalDropout(Measurement):
         given, earlier = list(call.tensors().values()), [tensor() for tensor in self._inputs]
         gap, self._evaluated = step.count - self._evaluated, step.count
         is_repeat = gap == 0 and list(map(id, given)) == list(map(id, earlier))  # Monte Carlo.
-        self._inputs = list(map(weakref.ref, given))
+        self._inputs = list(map(TensorRef, given))
         if is_repeat or 0 < gap < _CALM_STEPS or self.model.has_rival:
             self._is_part_of_training = True
         elif gap and call.random_state.has_advanced():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from pulsegrad._private import pretrained, pytorch
 from pulsegrad._util.source import user_line
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.attribution.model_index import ModelIndex, unwrapped
 from pulsegrad.capture.moments.tap import Tap, Wires
 from pulsegrad.capture.tensors.norms import is_distributed, local
@@ -78,7 +79,7 @@ class Load:
 class Emptied(NamedTuple):
     """A tensor as ``to_empty`` left it."""
 
-    tensor: weakref.ref[Tensor]
+    tensor: TensorRef[Tensor]
     owner: weakref.ref[nn.Module]
     version: int
     values: Tensor
@@ -253,7 +254,7 @@ class History(Tap):
             for name, tensor in tensors.items():
                 if (values := sample(tensor)) is not None:
                     self._emptied[id(owner), name] = Emptied(
-                        weakref.ref(tensor), weakref.ref(owner), _writes(tensor), values, source
+                        TensorRef(tensor), weakref.ref(owner), _writes(tensor), values, source
                     )
 
     def _note_ties(self, module: nn.Module, call: str) -> None:

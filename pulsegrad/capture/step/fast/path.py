@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pulsegrad._private.pytorch import version
+from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.attribution.backward_passes import BackwardPasses, SeenGradient
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
 from pulsegrad.capture.incidents.kept_passes import KeptPasses
@@ -87,7 +88,7 @@ class FastPath(ABC):
         self._shapes = around.shapes
         self.served_shapes: Set[object] = frozenset()
         """The shapes of its batches, once a step has been taken with them."""
-        self._leaf: weakref.ref[Tensor] | None = None
+        self._leaf: TensorRef[Tensor] | None = None
         """A parameter that the loss is known to lead to."""
         self._loss_operations: int | None = None
         """How many nodes that loss had, after the model's last call."""
@@ -165,7 +166,7 @@ class FastPath(ABC):
             leaf = graph.first_leaf(loss.grad_fn) if loss.grad_fn else None
             if leaf is None or id(leaf) not in self.recorder.model.reach:
                 return False
-            self._leaf, self._loss_operations = weakref.ref(leaf), operations
+            self._leaf, self._loss_operations = TensorRef(leaf), operations
         if (value := self._read_loss(loss)) is None:
             return False
         self._loss = value
@@ -200,7 +201,7 @@ class FastPath(ABC):
         leaf = self._leaf() if self._leaf else None
         if leaf is None or (grad := leaf.grad) is None:
             return
-        self._gradient = weakref.ref(grad), version(grad)
+        self._gradient = TensorRef(grad), version(grad)
         if self._clipping is None:
             if type(self._loss) is not float:  # One that is known is finite.
                 self._skips.watch([leaf], self._loss, None, {})
