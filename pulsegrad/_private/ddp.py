@@ -9,6 +9,7 @@ from torch import Tensor
 
 AFTER_FORWARD = "_post_forward"
 """The method that readies the reduction, once the model inside has run."""
+_GLOBAL_HOOKS = (".default_hooks", ".powerSGD_hook", ".quantization_hooks")
 
 
 def accumulator(parameter: Tensor) -> Any:
@@ -33,6 +34,12 @@ def allows_uneven_inputs(wrapper: Any) -> bool:
 def has_own_hook(wrapper: Any) -> bool:
     """Whether a communication hook takes the place of the plain all-reduce."""
     return bool(getattr(wrapper, "_comm_hooks", None))
+
+
+def may_reduce_locally(wrapper: Any) -> bool:
+    """Whether it has a hook that is not known to give all ranks one gradient, as local SGD's."""
+    hooks = (hook for hook, _ in getattr(wrapper, "_comm_hooks", ()))
+    return not all(getattr(hook, "__module__", "").endswith(_GLOBAL_HOOKS) for hook in hooks)
 
 
 def reduces_in_python(wrapper: Any) -> bool:

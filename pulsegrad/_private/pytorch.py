@@ -272,6 +272,15 @@ def step_depth() -> int:
 _OPTIMIZER_FILE = sys.modules[torch.optim.Optimizer.__module__].__file__
 
 
+def is_priming(optimizer: Any) -> bool:
+    """Whether ``torch.distributed.checkpoint`` steps it, at a rate of zero, only to make its state."""
+    rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+    if optimizer.state or (isinstance(rate, float) and rate):
+        return False
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in frames)
+
+
 def training_stack() -> list[FrameType]:
     """This thread's frames, innermost first, then those of the thread that it does backward for.
 

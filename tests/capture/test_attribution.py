@@ -254,6 +254,39 @@ def test_two_optimizers_that_are_replaced_together_still_take_one_step():
     assert (run.run.steps, run.series("lr").values.tolist()) == (10, [1e-3] * 5 + [1e-4] * 5)
 
 
+@pytest.mark.parametrize(
+    ("kind", "asks_at_first_start", "resumed_at"),
+    [
+        (torch.optim.AdamW, False, 9),
+        (torch.optim.AdamW, True, 10),  # Adam's saved count includes the empty step.
+        (torch.optim.SGD, True, 1),
+    ],
+)
+def test_the_empty_step_of_a_distributed_checkpoint_is_no_step(
+    kind, asks_at_first_start, resumed_at
+):
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    saved = None
+    for _ in range(2):
+        with pug.init(name="job"):
+            model = mlp()
+            optimizer = kind(model.parameters(), 1e-2)
+            if saved or asks_at_first_start:
+                get_state_dict(model, optimizer)
+            if saved:
+                set_state_dict(
+                    model, optimizer, model_state_dict=saved[0], optim_state_dict=saved[1]
+                )
+            for _ in range(2):
+                train(4, model, optimizer=optimizer)
+                saved = get_state_dict(model, optimizer)
+    first, second = stored_runs()
+    assert first.series("loss").steps.tolist() == list(range(1, 9))
+    assert (second.run.first_step, second.run.steps) == (resumed_at, 8)
+    assert (second.run.config["optimizer.lr"], warnings_of(second)) == (1e-2, [])
+
+
 def test_clipping_after_a_call_that_only_measures():
     def clip(model):
         clip_grad_norm_(model.parameters(), torch.inf)

@@ -196,6 +196,57 @@ def test_another_ranks_first_step_is_explained_however_early_its_worker_looks():
 
 
 @pytest.mark.slow
+def test_copies_of_a_sharded_model_start_no_collective_and_equal_shards_are_no_replicas():
+    ending = """
+    for layout in ("fsdp", "tp"):
+        with pug.init(name=layout):
+            (model, _), (ema, _) = build(layout), build(layout)
+            for weight in model.parameters() if layout == "fsdp" else ():
+                torch.manual_seed(0)
+                nn.init.uniform_(weight.detach().to_local(), -0.3, 0.3)
+            def follow(step):
+                for average, weight in zip(ema.parameters(), model.parameters()):
+                    average.detach().lerp_(weight.detach(), 0.1)
+            torch.manual_seed(rank if layout == "fsdp" else 0)
+            optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+            train(14, model, each=follow, optimizer=optimizer)
+    dist.destroy_process_group()
+    """
+    even = JOB.replace("mlp()", "nn.Sequential(*mlp()[:2], nn.Linear(16, 4))")
+    torchrun(2, script(even + ending), timeout=60)
+    runs = stored_runs()
+    assert [warnings_of(run) for run in runs] == [[], []]
+    assert [c.status for run in runs for c in run.checks if c.kind == "stale_copy"] == [
+        "passed"
+    ] * 2
+
+
+@pytest.mark.slow
+def test_ranks_that_do_not_share_a_gradient_skip_and_stop_without_waiting_for_each_other():
+    ending = """
+    from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local_sgd
+    own_group, _ = dist.new_subgroups(1)
+    torch.manual_seed(rank)
+    with pug.init(skip="loss_spike"):
+        train(12 - 4 * rank, nn.parallel.DistributedDataParallel(mlp(), process_group=own_group))
+    model = nn.parallel.DistributedDataParallel(mlp())
+    state = local_sgd.PostLocalSGDState(None, own_group, 1)
+    model.register_comm_hook(state, local_sgd.post_localSGD_hook)
+    try:
+        with pug.init(stop_on="non_finite"):
+            train(5000, model, nan_at=7 * rank, each=lambda step: dist.barrier() or time.sleep(0.01))
+    except pug.TrainingStopped as stop:
+        Path(f"stop{rank}").write_text(str(stop))
+    assert all(p.isfinite().all() for p in model.parameters())
+    dist.barrier()
+    """
+    torchrun(2, script(JOB + ending), timeout=120)
+    assert stored_runs()[0].run.steps == 12
+    assert Path("stop0").read_text() == Path("stop1").read_text()
+    assert "stall" not in warnings_of(stored_runs()[1])
+
+
+@pytest.mark.slow
 def test_a_disabled_rank_hangs_nothing_and_leaves_no_wrong_norm():
     ending = "    pug.init(disabled=rank == 1)\n    fit('fsdp')\n    dist.destroy_process_group()"
     torchrun(2, script(JOB + ending))

@@ -43,6 +43,8 @@ class Sharding:
         self.contributors: set[int] = set()
         self.shared: set[int] = set()
         """The parameters of which this rank's part counts towards rank 0's sums."""
+        self.in_pieces: set[int] = set()
+        """The parameters that are divided among several ranks."""
         self.replicated = False
         """Whether a wrapper promises that all ranks hold equal weights."""
         self.peers: frozenset[int] | None = None
@@ -97,8 +99,10 @@ class Sharding:
 
     @property
     def steps_together(self) -> bool:
-        """Whether every rank is known to take every step of this model."""
-        return self.shared_model and not self.is_uneven
+        """Whether every rank is known to take every step of this model, by one gradient."""
+        if self.is_uneven or (self.peers is not None and not self.split):
+            return False
+        return self.shared_model and not any(map(ddp.may_reduce_locally, self._wrappers))
 
     def add(
         self,
@@ -129,7 +133,9 @@ class Sharding:
                 self._add_to_stage(parameter, placement)
                 continue
             holders = placement.ranks if isinstance(placement, Sharded) else (0,)
-            self.split |= len(holders) > 1
+            if len(holders) > 1:
+                self.split = True
+                self.in_pieces.add(id(parameter))
             self.contributors.update(holders if 0 in holders else ())
             if self.rank in holders and 0 in holders:
                 self.shared.add(id(parameter))

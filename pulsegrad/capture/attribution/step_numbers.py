@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -12,6 +13,9 @@ from torch.optim import Optimizer
 from pulsegrad.capture.attribution import frameworks
 from pulsegrad.capture.attribution.frameworks import Trainer
 from pulsegrad.capture.tensors.norms import local, on_host
+
+primed: WeakSet[Optimizer] = WeakSet()
+"""Optimizers that have taken an empty step, so that a checkpoint finds their state."""
 
 
 def states(optimizer: Optimizer) -> Iterator[Mapping[Any, Any]]:
@@ -30,6 +34,12 @@ def state_step(optimizer: Optimizer) -> Tensor | float | None:
     if plain and isinstance(plain[0], Tensor) and not on_host(plain[0]):
         return plain[0].clone()
     return max(map(float, plain), default=None)
+
+
+def steps_taken(optimizer: Optimizer) -> Tensor | float | None:
+    """The same before its first step here, without the empty step if nothing was loaded since."""
+    steps = state_step(optimizer)
+    return 0.0 if steps is not None and optimizer in primed and int(steps) == 1 else steps
 
 
 class StepNumbers:
@@ -85,7 +95,7 @@ class StepNumbers:
         if found:
             self._counter, self.source = found, found.integration.name
         # Reading a resumed, fused optimizer's count waits for the device, once.
-        elif (done := state_step(optimizer)) is not None and (count := int(done)) > 0:
+        elif (done := steps_taken(optimizer)) is not None and (count := int(done)) > 0:
             self.last, self.source = count, "optimizer"
 
     def same_step(self) -> bool:

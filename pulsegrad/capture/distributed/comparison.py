@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import numpy as np
 
@@ -26,21 +26,34 @@ def _cosines(own: Floats, other: Floats) -> Floats:
     return np.where(has_direction, (own * other).sum(axis=1) / np.where(sizes, sizes, 1), np.nan)
 
 
+def _is_drawn(census: Census) -> Bools:
+    """For each parameter, whether it holds random numbers and not a constant."""
+    return np.array([len(set(row[row != 0].tolist())) > 1 for row in census.elements])
+
+
+def have_equal_shards(own: Census, other: Census, in_pieces: Set[int]) -> bool:
+    """Whether a rank with other shards began as this one, as when each fills its own from one seed."""
+    if other.elements.shape != own.elements.shape:
+        return False
+    equal = (own.elements == other.elements).all(axis=1)
+    return bool((equal & _is_drawn(own) & [key in in_pieces for key in own.ids]).any())
+
+
 class Copies:
     """Which of rank 0's parameters one other rank holds too, as seen before the first update."""
 
-    def __init__(self, own: Census, other: Census) -> None:
+    def __init__(self, own: Census, other: Census, never: Set[int] = frozenset()) -> None:
+        """``never`` are parameters whose equal values do not show that they are copies."""
         self._known: dict[int, bool] = {}
         self.is_whole = False
         """Whether that rank began with the very same model."""
         if other.elements.shape != own.elements.shape:
             return
-        equal = (own.elements == other.elements).all(axis=1)
+        equal = (own.elements == other.elements).all(axis=1) & [key not in never for key in own.ids]
         self.is_whole = bool(equal.all())
         # Shards of a bias or of a norm begin equal too, as constants. Their gradients differ.
-        is_drawn = np.array([len(set(row[row != 0].tolist())) > 1 for row in own.elements])
         agree = _cosines(own.gradients, other.gradients) > _PARALLEL
-        is_copy = equal & (self.is_whole | is_drawn | agree)
+        is_copy = equal & (self.is_whole | _is_drawn(own) | agree)
         self._known = dict(zip(own.ids, is_copy.tolist(), strict=True))
 
     def among(self, own: Census) -> Bools:

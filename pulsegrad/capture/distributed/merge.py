@@ -12,7 +12,7 @@ from pulsegrad._util.text import some
 from pulsegrad.capture.attribution.sharding import Sharding
 from pulsegrad.capture.distributed import witnesses
 from pulsegrad.capture.distributed.channel import Message, RankChannel
-from pulsegrad.capture.distributed.comparison import Copies, compare
+from pulsegrad.capture.distributed.comparison import Copies, compare, have_equal_shards
 from pulsegrad.capture.distributed.same_data import SameData, message_of
 from pulsegrad.capture.distributed.tree import PartialSum, SumTree
 from pulsegrad.capture.measure.replicas import Census
@@ -198,6 +198,18 @@ class Leader:
         numbers.scalar("weight_norm", np.sqrt(total.values.sum()))
         numbers.column("weight_norm", names, np.sqrt(total.values[owned]))
 
+    def _find_copies(self, own: Census, others: dict[int, Census]) -> None:
+        """From the censuses before the first update."""
+        sharding = self._sharding
+        shards = (other for rank, other in others.items() if rank in sharding.contributors)
+        are_alike = any(have_equal_shards(own, other, sharding.in_pieces) for other in shards)
+        never = sharding.in_pieces if are_alike else frozenset[int]()
+        self._copies = {rank: Copies(own, other, never) for rank, other in others.items()}
+        is_apart = not all(copies.among(own).all() for copies in self._copies.values())
+        if is_apart and not sharding.split:
+            self._note(Note("coverage", "gradients", _APART))
+        self._twin = Copies(own, own, never)
+
     def comparisons(self, model: ModelInfo) -> list[Event]:
         """Events for the censuses that are complete."""
         events = self._data.events(self._patience)
@@ -215,11 +227,7 @@ class Leader:
             own = taken.pop(0)
             taken = {rank: other for rank, other in taken.items() if self._sharding.may_equal(rank)}
             if step < 0:
-                self._copies = {rank: Copies(own, other) for rank, other in taken.items()}
-                is_apart = not all(copies.among(own).all() for copies in self._copies.values())
-                if is_apart and not self._sharding.split:
-                    self._note(Note("coverage", "gradients", _APART))
-                self._twin = Copies(own, own)
+                self._find_copies(own, taken)
                 continue
             if self._twin:
                 self._copies |= dict.fromkeys(self._witnesses.called, self._twin)

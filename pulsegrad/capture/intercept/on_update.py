@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from pulsegrad._private import pytorch
 from pulsegrad.capture.attribution.model_search import parameters_of
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
+from pulsegrad.capture.attribution.step_numbers import primed
 from pulsegrad.capture.incidents.protection import Action
 from pulsegrad.capture.intercept.loop_state import LoopState
 from pulsegrad.capture.intercept.on_clipping import OnClipping
@@ -74,6 +75,10 @@ class OnUpdate:
                 return None
             for recorder in step.recorders:  # That step raised.
                 recorder.close()
+        if pytorch.is_priming(optimizer):
+            primed.add(optimizer)
+            self._thread.step = None
+            return None
         if early_calls and not router.recorders:
             router.adopt_stray(optimizer, early_calls[-1].reference())
         parameters = parameters_of(optimizer)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
-from pulsegrad.capture.attribution.step_numbers import state_step, states
+from pulsegrad.capture.attribution.step_numbers import state_step, states, steps_taken
 from pulsegrad.capture.moments.measurement import Measurement, When
 from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.moments.update import Update
@@ -21,7 +21,7 @@ def _updates_so_far(optimizer: Optimizer) -> Tensor | float:
     moments = [m for s in states(optimizer) if isinstance(m := s.get("exp_avg_sq"), Tensor)]
     if moments and all(on_host(m) and not local(m).any() for m in moments):
         return 0.0  # The count may have been restored, but the moments were not.
-    steps = state_step(optimizer)
+    steps = steps_taken(optimizer)
     return float(any(states(optimizer))) if steps is None else steps
 
 

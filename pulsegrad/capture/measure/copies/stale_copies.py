@@ -188,7 +188,7 @@ class StaleCopies(Measurement):
             originals=[TensorRef(b) for _, b in pairs],
             found_at=step.count,
             reads_text=any(isinstance(layer, nn.Embedding) for layer in layers),
-            fan_in=probes[0][0].numel() if probes[0].dim() > 1 else None,
+            fan_in=probes[0].shape[1:].numel() if probes[0].dim() > 1 else None,
             versions=list(map(pytorch.version, probes)),
         )
         if (start := self._starts.get(id(pairs[0][1]))) is not None:
