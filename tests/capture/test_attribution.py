@@ -255,6 +255,33 @@ def test_two_optimizers_that_are_replaced_together_still_take_one_step():
 
 
 @pytest.mark.parametrize(
+    ("steps", "restores_weights", "lengths", "resets"),
+    [(60, True, [60] * 3, False), (60, False, [180], True), (3, True, [9], True)],
+    ids=["folds", "only the state is lost", "adaptation at test time"],
+)
+def test_an_optimizer_that_is_restored_with_its_model_begins_another_run(
+    steps, restores_weights, lengths, resets, device
+):
+    with pug.init():
+        model = mlp().to(device)
+        optimizer = Adam(model.parameters(), 1e-2)
+        weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        for _ in range(3):
+            model.load_state_dict(weights if restores_weights else model.state_dict())
+            optimizer.load_state_dict(state)
+            for _ in range(steps):
+                x, y = batch()
+                optimizer.zero_grad()
+                F.cross_entropy(model(x.to(device)), y.to(device)).backward()
+                optimizer.step()
+    runs = stored_runs()
+    assert [run.series("loss").steps.tolist() for run in runs] == [
+        list(range(1, length + 1)) for length in lengths
+    ]
+    assert [warnings_of(run) for run in runs] == [["optimizer_reset"] * resets] * len(runs)
+
+
+@pytest.mark.parametrize(
     ("kind", "asks_at_first_start", "resumed_at"),
     [
         (torch.optim.AdamW, False, 9),

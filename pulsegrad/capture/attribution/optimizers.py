@@ -35,6 +35,8 @@ class TrackedOptimizer:
         """Whether its ``step`` has been called."""
         self.started = False
         """Whether it has applied an update since its state was last empty."""
+        self.started_at = 0
+        """The run's count of steps at the first of those updates."""
         self.stateful = False
         """Whether it keeps state, such as momentum."""
         self.replaces = False
@@ -54,12 +56,16 @@ class TrackedOptimizer:
         self.ids = optimizer.related if isinstance(optimizer, OptimizerView) else ids
         if reach is not None:
             self.reach = reach
-        if self.stateful and not optimizer.state:
+        if self.has_lost_state(optimizer):
             self.started, self.replaces = False, True
 
-    def start(self, optimizer: Optimizer) -> None:
-        """It has applied its first update."""
-        self.started = True
+    def has_lost_state(self, optimizer: Optimizer) -> bool:
+        """Whether it once had state, and has none now."""
+        return self.stateful and not optimizer.state
+
+    def start(self, optimizer: Optimizer, count: int) -> None:
+        """It has applied its first update, in the run's step with this count."""
+        self.started, self.started_at = True, count
         self.stateful = any(v is not None for s in states(optimizer) for v in s.values())
 
 

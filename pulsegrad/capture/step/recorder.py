@@ -374,7 +374,7 @@ class StepRecorder:
         if record is None or step is None or update is None:
             return
         if applied and update.fresh:
-            update.tracked.start(update.optimizer)
+            update.tracked.start(update.optimizer, step.count)
         self.measurements.tell("after_update", step, update, applied)
         if len(record.stepped) == 1:
             self._bindings = self.run.bind(self.model.numbering.trainer)

@@ -30,6 +30,8 @@ from pulsegrad.records import Note
 _WATCH = "Add this line after building both: pug.watch(model, optimizer)"
 _SEARCH_SECONDS, _SEARCH_SHARE = 60.0, 0.1
 """Looking for new models may take this long, and this share of the time on top."""
+_SHORTEST_TRAINING = 10
+"""Test-time adaptation restores a model and its optimizer every few steps, all in one run."""
 _TOO_MANY = Note(
     "coverage",
     "models",
@@ -95,6 +97,16 @@ def _reinitialised(recorder: StepRecorder) -> bool:
     return torch.equal(now, start) or (
         len(now) >= 32 and float(torch.cosine_similarity(now, then, dim=0)) < 0.3
     )
+
+
+def _starts_over(recorder: StepRecorder, optimizer: Optimizer) -> bool:
+    """Whether a known optimizer begins another training, as in a further fold."""
+    if recorder.model.numbering.has_gone_back():
+        return True
+    member = recorder.model.optimizers.get(id(optimizer))
+    if member is None or not member.has_lost_state(optimizer):
+        return False
+    return recorder.count + 1 - member.started_at >= _SHORTEST_TRAINING and _reinitialised(recorder)
 
 
 def _rightful(holders: Sequence[StepRecorder], ids: Set[int]) -> list[StepRecorder]:
@@ -189,20 +201,15 @@ class Router:
     def route(self, optimizer: Optimizer) -> tuple[StepRecorder, ...]:
         """The recorders that an optimizer's steps go to."""
         known = self._routes.get(id(optimizer))
-        if known is not None and known[0]() is optimizer and not self._end_if_rewound(known[1]):
-            return known[1]
+        if known is not None and known[0]() is optimizer:
+            if not (self.automatic and known[1] and _starts_over(known[1][0], optimizer)):
+                return known[1]
+            for recorder in known[1]:
+                self._end(recorder)
         self._routes = {key: route for key, route in self._routes.items() if route[0]()}
         recorders = self._place(optimizer)
         self._routes[id(optimizer)] = weakref.ref(optimizer), recorders
         return recorders
-
-    def _end_if_rewound(self, recorders: Sequence[StepRecorder]) -> bool:
-        """A trainer may keep its optimizer when it is started again, which begins another run."""
-        if not (self.automatic and recorders and recorders[0].model.numbering.has_gone_back()):
-            return False
-        for recorder in recorders:
-            self._end(recorder)
-        return True
 
     def _end(self, recorder: StepRecorder) -> None:
         self.remove(recorder)
