@@ -241,6 +241,12 @@ def buffer_table(module: torch.nn.Module) -> Any:
     return module._buffers
 
 
+def member_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts that hold its parameters, buffers and children. TorchScript's modules have none."""
+    tables = map(vars(module).get, ("_parameters", "_buffers", "_modules"))
+    return [table for table in tables if isinstance(table, dict)]
+
+
 def clones(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies of many tensors, made with few kernels."""
     copies = [torch.empty_like(tensor, requires_grad=False) for tensor in tensors]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import update_wrapper
 from pkgutil import resolve_name
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 _displaced: dict[object, str] = {}
@@ -48,6 +48,9 @@ def swap(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
         original = vars(owner).get(name, original)
     if isinstance(owner, ModuleType) and isinstance(original, BuiltinFunctionType):
         value = _StandIn(value, original, f"{owner.__name__}:{name}")
+    if isinstance(original, MethodDescriptorType) and isinstance(value, FunctionType):
+        # Pickle then finds it by its name, as it found the C method.
+        value.__module__, value.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
     setattr(owner, name, value)
 
     @undo.callback

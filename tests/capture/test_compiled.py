@@ -152,6 +152,30 @@ def test_state_outside_tensors_is_put_back():
     assert "head" in run.table("act_std").modules
 
 
+class Codebook(nn.Module):
+    """Updates itself with no operation in place, as many VQ-VAEs do."""
+
+    def __init__(self):
+        super().__init__()
+        self.replaced, self.repointed = (nn.Parameter(torch.zeros(8), False) for _ in range(2))
+        self.listed = [torch.zeros(8)]
+
+    @torch.compiler.disable
+    def forward(self, x):
+        mean = x.detach().mean((0, 1))
+        self.replaced = nn.Parameter(self.replaced.lerp(mean, 0.5), False)
+        self.repointed.data = self.repointed.lerp(mean, 0.5)
+        self.listed[0].data = self.listed[0].lerp(mean, 0.5)
+        return x - self.replaced - self.repointed
+
+    def state(self):
+        return self.listed[0].tolist()
+
+
+def test_weights_that_forward_assigns_are_put_back():
+    assert "head" in watched("model", habit=Codebook).table("act_std").modules
+
+
 class WritesToATensor(nn.Module):
     def __init__(self):
         super().__init__()

@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
+import pulsegrad as pug
 from pulsegrad.detectors import pulsegrad_detectors
 from pulsegrad.records import ModelInfo, ModuleInfo
 from pulsegrad.testing import check_detector, make_window, run_detector
 from pulsegrad.window import Event
-from tests.helpers import recorded
+from tests.helpers import recorded, train, warnings_of
 
 BY_NAME = {cls.name: cls for cls in pulsegrad_detectors()}
 
@@ -108,6 +110,18 @@ def test_dropout_that_is_off_from_the_start(trained, supervised, head_in_eval, s
         model=ModelInfo("", tuple(ModuleInfo(n, "", role=role) for n, role in roles.items())),
     )
     assert [f.severity for f in run_detector(BY_NAME["eval_mode"], window)] == severities
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("on_purpose", [True, False])
+def test_batch_norm_that_quantization_aware_training_has_frozen(on_purpose):
+    qat = pytest.importorskip("torch.ao.nn.intrinsic.qat")
+    fused = qat.ConvBn1d(1, 2, 1, qconfig=torch.ao.quantization.default_qat_qconfig)
+    model = nn.Sequential(nn.Unflatten(1, (1, 8)), fused, nn.Flatten(), nn.Linear(16, 3))
+    freeze = fused.freeze_bn_stats if on_purpose else model.eval
+    with pug.init(sample_every=1):
+        train(20, model, each=lambda step: step == 10 and freeze())
+    assert warnings_of(pug.load()) == ([] if on_purpose else ["eval_mode"])
 
 
 @pytest.mark.parametrize(

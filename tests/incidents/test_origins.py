@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from benchmarks.standin import late
 from pulsegrad.capture.incidents import readings
@@ -149,6 +149,24 @@ def test_in_a_hand_written_loss(device, loss, operation, where, row):
     _, incident = assert_origin(run, None, operation, source, row // SIZE + 1, (row,))
     assert incident.where == where
     assert not torch.is_anomaly_enabled()
+
+
+@pytest.mark.parametrize("row", [BAD, 8 * 90 + 3])
+def test_in_the_loop_between_two_calls(device, row):
+    def train():
+        model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 3)).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        x, y = data(800)
+        x[row, -1] = -1
+        for inputs, targets in DataLoader(TensorDataset(x, y), SIZE):
+            inputs, targets = inputs.to(device), targets.to(device)
+            hidden = (model[0](inputs).exp() * inputs[:, -1:]).log()
+            F.cross_entropy(model[1](hidden), targets).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    (incident,) = watched(train).incidents
+    assert (incident.step, incident.operation) == (row // SIZE + 1, "log")
 
 
 @pytest.mark.parametrize("loss", [F.mse_loss, lambda out, y: ((out - y) ** 2).mean()])

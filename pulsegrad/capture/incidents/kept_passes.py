@@ -17,12 +17,13 @@ from pulsegrad.capture.incidents import loss_code
 from pulsegrad.capture.incidents.clean_buffers import CleanBuffers
 from pulsegrad.capture.incidents.loss_code import LARGEST_KEPT, Key, LossCode
 from pulsegrad.capture.incidents.loss_lines import LossLines
+from pulsegrad.capture.incidents.origins import Origins
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.tap import Tap, Wires
 from pulsegrad.capture.tensors import graph
 from pulsegrad.capture.tensors.arrival import Arriving, can_arrive, is_free
-from pulsegrad.capture.tensors.nested import is_plain, map_tensors, named_tensors
+from pulsegrad.capture.tensors.nested import is_plain, map_if_possible, named_tensors
 
 _MOST_CALLS = 16
 _MOST_OUTPUTS = 8
@@ -47,6 +48,8 @@ class KeptCall(NamedTuple):
     outputs: KeptOutputs
     version: int
     """Of its first argument, by which to tell that the loop has reused that tensor since."""
+    origins: Origins | None = None
+    """Of its arguments, if any came out of a graph."""
 
     def without_graph(self) -> KeptCall:
         """A copy whose arguments are detached."""
@@ -104,7 +107,7 @@ def _detached(value: Any) -> Any:
     if value is None or isinstance(value, int | float | str):
         return value
     has_graph = any(tensor.requires_grad for _, tensor in named_tensors(value))
-    return map_tensors(Tensor.detach, value) if has_graph else value
+    return map_if_possible(Tensor.detach, value) if has_graph else value
 
 
 def first_version(call: ModelCall) -> int:
@@ -188,8 +191,11 @@ class KeptPasses(Tap):
         if call.is_dry_run:
             return
         nodes = range(self._thread.call_began, pytorch.sequence_number())
+        loose = call.cut_loose()
+        origins = None if loose is call else Origins(call.args, call.kwargs, output, nodes)
         with pytorch.hidden_from_modes():
-            self.add_call(KeptCall(call, nodes, kept_outputs(output), first_version(call)))
+            outputs = kept_outputs(output)
+        self.add_call(KeptCall(loose, nodes, outputs, first_version(call), origins))
         key = id(call.reference())
         known = self._callers.get(key)
         is_new = known is None or known[0] is not call.reference
@@ -206,7 +212,9 @@ class KeptPasses(Tap):
         """Keep it for the next backward pass."""
         calls = self._thread.calls
         calls.append(call)
-        del calls[:-_MOST_CALLS]
+        # Otherwise an unrolled loop's graph would be freed by a recursion as deep as the loop.
+        if len(calls) > _MOST_CALLS and (origins := calls.pop(0).origins):
+            origins.release()
 
     def caller(self, call: ModelCall) -> str | None:
         """The user's line that calls this model."""
@@ -279,16 +287,10 @@ class KeptPasses(Tap):
         return not is_ordinary or self._safe_for < 0 or self.lines.wanted
 
     def _read_code(self, kept: KeptPass, root: graph.Node) -> None:
-        arguments = [
-            tensor
-            for item in kept.calls
-            for value in (*item.call.args, *item.call.kwargs.values())
-            for _, tensor in named_tensors(value)
-            if tensor.grad_fn is not None
-        ]
-        roots = [root, *(tensor.grad_fn for tensor in arguments)]
+        origins = [item.origins for item in kept.calls if item.origins]
+        roots = [root, *(node for found in origins for node in found.nodes())]
         nodes = loss_code.nodes_outside(roots, [item.nodes for item in kept.calls])
-        kept.entries = [key for tensor in arguments if (key := loss_code.key_of(tensor))]
+        kept.entries = [key for found in origins for key in found.keys]
         kept.code = loss_code.read((pytorch.node_number(root), 0), nodes)
         gap = min(max(_LOOK_EVERY, self._passes // _SHARE_OF_RUN), _RAREST_LOOK)
         self._safe_for = gap if kept.code.is_safe else 0

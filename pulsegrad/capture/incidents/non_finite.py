@@ -14,7 +14,7 @@ from pulsegrad.capture.incidents.inquiry import Cause, Inquiry
 from pulsegrad.capture.incidents.kept_passes import KeptCall
 from pulsegrad.capture.incidents.loss_values import Fault
 from pulsegrad.capture.incidents.second_run import Birth, Tracer, is_finite, second_run
-from pulsegrad.capture.moments.calls import ModelCall
+from pulsegrad.capture.moments.calls import ModelCall, is_computed
 from pulsegrad.capture.tensors.nested import named_tensors
 
 _MOST_TRIALS = 3
@@ -97,7 +97,7 @@ def _in_model(inquiry: Inquiry, backward: bool) -> Cause | None:
 
 
 def _takes_bad_activations(call: ModelCall) -> bool:
-    return any(t.grad_fn is not None and not is_finite(t) for t in call.tensors().values())
+    return any(is_computed(t) and not is_finite(t) for t in call.tensors().values())
 
 
 def _was_bad(kept: KeptCall) -> bool:

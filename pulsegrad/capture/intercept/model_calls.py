@@ -8,10 +8,12 @@ wrapper, or it would compile again when the wrapper goes.
 from __future__ import annotations
 
 import operator
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -42,7 +44,7 @@ _thread = _Thread()
 _active: ModelCalls | None = None
 
 
-def _call(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+def call_and_report(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Make a call. If it comes from the loop, report it."""
     calls = _active
     if calls is None or _thread.inside or pause.depth:
@@ -77,12 +79,12 @@ def _call(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: An
     return output
 
 
-pytorch.skip_code(_call.__code__)
+pytorch.skip_code(call_and_report.__code__)
 
 
 def _wrapper(cls: Any) -> Callable[..., Any]:
-    """It holds nothing of the session, since cloudpickle copies a script's classes whole."""
-    own = vars(cls).get("__call__")
+    """Cloudpickle copies a script's classes whole, so it must work where we are not installed."""
+    own, home = vars(cls).get("__call__"), __name__
 
     def call_module(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -91,9 +93,14 @@ def _wrapper(cls: Any) -> Callable[..., Any]:
             return super(cls, self).__call__(*args, **kwargs)
         # Looked up each time, because torch.fx replaces the inherited one while it traces.
         original = super(cls, self).__call__ if own is None else own.__get__(self)
-        return _call(original, self, args, kwargs)
+        if (report := getattr(sys.modules.get(home), "call_and_report", None)) is None:
+            return original(*args, **kwargs)
+        return report(original, self, args, kwargs)
 
-    return pytorch.not_compiled(cls.__call__, call_module)
+    # Dill stores all of a function's globals, so it gets only those that it needs.
+    scope = {"__name__": home, "sys": sys, "torch": torch}
+    alone = FunctionType(call_module.__code__, scope, closure=call_module.__closure__)
+    return pytorch.not_compiled(cls.__call__, alone)
 
 
 class ModelCalls:

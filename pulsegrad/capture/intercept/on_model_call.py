@@ -60,4 +60,4 @@ class OnModelCall:
             else:
                 recorder.other_model_called(call)
         if training and not has_run and router.automatic and not call.is_dry_run:
-            self._loop.early_calls.append(call)
+            self._loop.early_calls.append(call.cut_loose())

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from pulsegrad._util.source import user_line
+from pulsegrad.capture.attribution.model_index import ModelIndex
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement
 from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.moments.tap import Tap, Wires
@@ -37,6 +38,14 @@ class ModeSwitches(Tap):
         return line if reference is not None and reference() is module else None
 
 
+def _is_held(name: str, index: ModelIndex) -> bool:
+    """Whether quantization-aware training has frozen this batch norm, so that ``train()`` skips it."""
+    parent, _, own = name.rpartition(".")
+    if own != "bn" or parent not in index.order:
+        return False
+    return getattr(index.module(parent), "freeze_bn", None) is True
+
+
 class EvalMode(Measurement):
     """Records ``eval_mode`` for each module that computes something else in that mode."""
 
@@ -50,7 +59,7 @@ class EvalMode(Measurement):
     def gradients(self, step: Step, update: Update) -> None:
         if update.first and update.parameters:
             index = self.model.index
-            names = index.mode_dependent
+            names = [name for name in index.mode_dependent if not _is_held(name, index)]
             flags = [not getattr(index.module(name), "training", True) for name in names]
             step.deferred.defer(lambda numbers: numbers.column("eval_mode", names, flags))
             self._tell_lines(step, [name for name, flag in zip(names, flags, strict=True) if flag])

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from pulsegrad._private import pytorch
 from pulsegrad.capture.tensors.devices import kind_of
-from pulsegrad.capture.tensors.nested import named_tensors
+from pulsegrad.capture.tensors.nested import map_if_possible, named_tensors
 from pulsegrad.records import ModuleInfo
 
 
@@ -64,6 +65,31 @@ def _positional_names(cls: type[nn.Module]) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 
+def is_computed(tensor: Tensor) -> bool:
+    """Whether an argument of a call came out of an autograd graph, even if the call is cut loose."""
+    return tensor.requires_grad and (tensor.grad_fn is not None or hasattr(tensor, "had_graph"))
+
+
+def _has_graph(value: object) -> bool:
+    if type(value) is Tensor:
+        return value.requires_grad and not value.is_leaf
+    if value is None or isinstance(value, int | float | str):
+        return False
+    return any(_has_graph(tensor) for _, tensor in named_tensors(value))
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    if not _has_graph(tensor):
+        return tensor
+    leaf = tensor.detach().requires_grad_()
+    vars(leaf)["had_graph"] = True
+    return leaf
+
+
+def _cut_loose(value: Any) -> Any:
+    return map_if_possible(_as_leaf, value) if _has_graph(value) else value
+
+
 class ModelCall(NamedTuple):
     """A call from the training loop into the model, with all that it takes to make it again.
 
@@ -89,6 +115,18 @@ class ModelCall(NamedTuple):
     def is_dry_run(self) -> bool:
         """Whether the model is on the meta device, where nothing is computed."""
         return kind_of(self.random_state.device) == "meta"
+
+    def has_graph(self) -> bool:
+        """Whether an argument holds an autograd graph."""
+        return any(map(_has_graph, (*self.args, *self.kwargs.values())))
+
+    def cut_loose(self) -> ModelCall:
+        """The same call, fit to be kept: no backward pass may come to free its arguments' graphs."""
+        if not self.has_graph():
+            return self
+        with pytorch.hidden_from_modes():
+            kwargs = {name: _cut_loose(value) for name, value in self.kwargs.items()}
+            return self._replace(args=tuple(map(_cut_loose, self.args)), kwargs=kwargs)
 
     def arguments(self) -> dict[str, Any]:
         """All arguments, by their names in ``forward``, or by their place where it has none."""

@@ -18,13 +18,14 @@ from torch import Tensor, nn
 
 from pulsegrad._private import pytorch
 from pulsegrad.capture.moments.fence import Refused
+from pulsegrad.capture.tensors.nested import is_plain
 
 _DEEPEST = 4
 _WIDEST = 256
 """The items of a larger container are not looked into."""
 _LARGEST = 100_000
 """A larger array or table is data, and is not copied."""
-_SIMPLE = (Tensor, nn.Module, ModuleType, type, str, bytes, int, float, type(None), IOBase)
+_SIMPLE = (nn.Module, ModuleType, type, str, bytes, int, float, type(None), IOBase)
 _NOT_THE_USERS = {*sys.stdlib_module_names, "torch", "numpy", "pulsegrad"} - {"types", "argparse"}
 _THREADING = {"threading", "_thread", "queue"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -66,6 +67,21 @@ def _restore_attribute(owner: Any, name: str, saved: Any) -> None:
 def _restore_array(array: np.ndarray, saved: np.ndarray) -> None:
     if array.tobytes() != saved.tobytes():
         array[...] = saved
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return pytorch.memory_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _restore_data(tensor: Tensor, saved: Tensor) -> None:
+    if _place(tensor) != _place(saved):
+        tensor.data = saved
+
+
+def keep_data(undo: ExitStack, tensor: Tensor) -> None:
+    """Have ``undo`` take back ``tensor.data = ...``, which no dispatch mode hears of."""
+    if not nn.parameter.is_lazy(tensor) and is_plain(data := tensor.data):
+        undo.callback(_restore_data, tensor, data)
 
 
 def _refuse_iterator(value: object, name: str) -> None:
@@ -123,7 +139,9 @@ class _Keeper:
         if isinstance(value, dict) and len(value) <= _LARGEST:
             undo.callback(_restore_table, value, table := dict(dict.items(value)))
             return table.values()
-        if isinstance(value, np.ndarray) and value.size <= _LARGEST and value.flags.writeable:
+        if isinstance(value, Tensor):
+            keep_data(undo, value)
+        elif isinstance(value, np.ndarray) and value.size <= _LARGEST and value.flags.writeable:
             undo.callback(_restore_array, value, value.copy())
         elif isinstance(value, np.random.Generator):
             undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pulsegrad._private import pytorch
 from pulsegrad.capture.attribution.trained_model import TrainedModel
 from pulsegrad.capture.moments.calls import ModelCall, RandomState
+from pulsegrad.capture.moments.python_state import keep_data
 from pulsegrad.capture.pause import paused
 from pulsegrad.capture.tensors.nested import map_tensors
 
@@ -38,7 +39,10 @@ def _protect(undo: ExitStack, model: nn.Module) -> None:
     """Give the modules copies of their buffers to write to, and undo what they assign."""
     copies: dict[int, Tensor] = {}
     for module in model.modules():
-        undo.callback(_put_back, vars(module), dict(vars(module)))
+        for table in (vars(module), *pytorch.member_tables(module)):
+            undo.callback(_put_back, table, dict(table))
+        for parameter in pytorch.parameter_table(module).values():
+            keep_data(undo, parameter)
         buffers = pytorch.buffer_table(module)
         originals = dict(buffers.items())
         for name, buffer in originals.items():
@@ -51,7 +55,7 @@ def _protect(undo: ExitStack, model: nn.Module) -> None:
 def leaving_no_trace(call: ModelCall) -> Iterator[None]:
     """Inside, ``call.module`` runs uncompiled, with the call's random state and precision.
 
-    Afterwards its buffers and attributes, and all default generators, are as they were before.
+    Afterwards its weights, buffers and attributes, and all default generators, are as they were before.
     Ask ``why_not`` first.
     """
     device = call.random_state.device

@@ -75,7 +75,7 @@ class Step:
         """The model has been called for training."""
         if self._calls_are_spent:
             self.calls, self._calls_are_spent = [], False
-        self.calls.append(call)
+        self.calls.append(call.cut_loose())
         del self.calls[:-_MOST_CALLS]
 
     def take_unspent_calls(self) -> list[ModelCall]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from types import SimpleNamespace
@@ -61,6 +62,20 @@ def named_tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[
             yield from named_tensors(item, f"{name}.{key}" if name else str(key), depth + 1)
 
 
+def _like(table: dict[Any, Any], parts: dict[Any, Any]) -> dict[Any, Any]:
+    """Another of this subclass of dict, made without its constructor, which may take anything."""
+    base: Any = OrderedDict if isinstance(table, OrderedDict) else dict
+    made: dict[Any, Any] = base.__new__(type(table))
+    for key, item in parts.items():
+        base.__setitem__(made, key, item)
+    if isinstance(table, defaultdict):
+        object.__setattr__(made, "default_factory", table.default_factory)
+    # Some hold their items as attributes too.
+    for name, item in vars(table).items() if type(table).__dictoffset__ else ():
+        vars(made)[name] = parts[name] if name in parts and item is table[name] else item
+    return made
+
+
 def map_tensors(change: Callable[[Tensor], Any], value: Any, depth: int = 0) -> Any:
     """A copy of a value with each plain tensor changed. Other objects are shared with it."""
     if isinstance(value, Tensor):
@@ -69,6 +84,8 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any, depth: int = 0) -> 
         return value
     kind: Any = type(value)
     parts = {key: map_tensors(change, item, depth + 1) for key, item in _parts(value)}
+    if isinstance(value, dict) and kind is not dict:
+        return _like(value, parts)
     if isinstance(value, Mapping):
         return kind(parts)
     if isinstance(value, tuple | list):
@@ -77,3 +94,11 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any, depth: int = 0) -> 
     for name, item in parts.items():
         object.__setattr__(record, name, item)  # It may be frozen.
     return record
+
+
+def map_if_possible(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """The same, or the value itself if it is a container of the user's that cannot be rebuilt."""
+    try:
+        return map_tensors(change, value)
+    except Exception:
+        return value

@@ -14,6 +14,7 @@ from pulsegrad._private import pytorch
 from pulsegrad._util.source import Position, call_path, user_position
 from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.measure.loop.streak import OWN_WAY, LoopCheck
+from pulsegrad.capture.moments.calls import is_computed
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.moments.update import Update
@@ -125,7 +126,7 @@ class DiscardedGradients(LoopCheck):
         passes.position = user_position()
         passes.first_position = passes.first_position or passes.position
         inputs = (tensor for call in step.calls for tensor in call.tensors().values())
-        passes.is_for_inputs |= any(tensor.requires_grad and tensor.is_leaf for tensor in inputs)
+        passes.is_for_inputs |= any(t.requires_grad and not is_computed(t) for t in inputs)
         has_company = self.model.has_rival or len(self.model.optimizers) > 1
         if (has_company or self._has_other_lines) and passes.count <= _MOST_GRAPHS:
             passes.reach.append(frozenset(loss.survey().first_uses))

@@ -26,6 +26,7 @@ from pulsegrad.capture.incidents.kept_passes import (
     kept_outputs,
 )
 from pulsegrad.capture.incidents.loss_code import LARGEST_KEPT
+from pulsegrad.capture.incidents.origins import Origins
 from pulsegrad.capture.moments.calls import ModelCall, RandomState, device_random_state
 from pulsegrad.capture.step.loop_skips import LoopSkips
 from pulsegrad.capture.step.recorder import StepRecorder
@@ -35,9 +36,9 @@ from pulsegrad.capture.tensors.nested import is_plain
 Begun = tuple[int, Tensor, Tensor, Tensor | None, int]
 """At the start of a call: the module's id, its first argument, the random states of the CPU and of
 any device, and the number of the next node."""
-_Noted = tuple[Begun, int, Any, Any, int, object]
+_Noted = tuple[Begun, int, Any, Any, int, Origins | None, object]
 """A call: its start, the number of the node after it, its positional and keyword arguments, the
-version of the first of those, and its output."""
+version of the first of those, their origins if the output's graph is dropped, and its output."""
 
 
 def batch_shape(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
@@ -63,6 +64,8 @@ class NotedCalls:
         """An output's graph holds activations and weights, and a device has little room."""
         self._modules: dict[int, weakref.ref[nn.Module]] = {}
         """By id, the model or the parts of it whose calls the full path has shown to be plain."""
+        self._were_training: dict[int, bool] = {}
+        """The mode that each of those was in."""
         self._noted: dict[int, _Noted] = {}
         """By the module's id, in order."""
         self._end = 0
@@ -80,6 +83,7 @@ class NotedCalls:
         is_wrapped = call.compiled or call.autocast or "forward" in vars(call.module)
         if not is_wrapped and (not self._drops_graphs or _is_small(output)):
             self._modules[id(call.module)] = call.reference
+            self._were_training.setdefault(id(call.module), call.module.training)
         coming.add_call(call)
         return True
 
@@ -93,6 +97,8 @@ class NotedCalls:
             or key in self._noted
             or self._are_spent
             or not torch.is_grad_enabled()
+            # A note holds its graph, and no backward pass may follow an evaluation.
+            or module.training is not self._were_training[key]
             or type(first) is not Tensor
             or first.is_nested
             or first.is_inference()
@@ -115,10 +121,14 @@ class NotedCalls:
 
     def end(self, begun: Begun, args: Any, kwargs: Any, output: object) -> None:
         """The call has returned."""
-        self._end = sequence_number()
+        key, first, _, _, first_node = begun
+        self._end = end = sequence_number()
+        origins = None
         if self._drops_graphs:
+            if first.requires_grad or len(args) + len(kwargs) > 1:
+                origins = Origins(args, kwargs, output, range(first_node, end))
             output = kept_outputs(output)
-        self._noted[begun[0]] = begun, self._end, args, kwargs, known_version(begun[1]), output
+        self._noted[key] = begun, end, args, kwargs, known_version(first), origins, output
         if self._is_closed:
             self.tell()
 
@@ -154,13 +164,16 @@ class NotedCalls:
         return [self._as_kept(note).without_graph() for note in self._noted.values()]
 
     def _as_kept(self, note: _Noted) -> KeptCall:
-        (key, _, state, device_state, first_node), last_node, args, kwargs, version, output = note
+        begun, last_node, args, kwargs, version, origins, output = note
+        key, _, state, device_state, first_node = begun
         random_state = RandomState(state, self._device, device_state)
         call = ModelCall(self._modules[key], args, kwargs, random_state, None, False)
+        nodes, loose = range(first_node, last_node), call.cut_loose()
         if not isinstance(output, KeptOutputs):
+            origins = None if loose is call else Origins(args, kwargs, output, nodes)
             with hidden_from_modes():
                 output = kept_outputs(output)
-        return KeptCall(call, range(first_node, last_node), output, version)
+        return KeptCall(loose, nodes, output, version, origins)
 
     def close(self) -> None:
         """The fast path has ended. A call that is still running is told when it returns."""
