@@ -98,7 +98,7 @@ class NotedCalls:
             or self._are_spent
             or not torch.is_grad_enabled()
             # A note holds its graph, and no backward pass may follow an evaluation.
-            or module.training is not self._were_training[key]
+            or module.training is not self._were_training.get(key)
             or type(first) is not Tensor
             or first.is_nested
             or first.is_inference()
