@@ -25,7 +25,7 @@ _LOCALS_ARE_COPIES = sys.version_info < (3, 13)
 
 def _callers() -> list[FrameType]:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return [f for f in frames if f.f_globals.get("__name__", "").partition(".")[0] != _OURS]
+    return [f for f in frames if (f.f_globals.get("__package__") or "").split(".")[0] != _OURS]
 
 
 def _is_function(frame: FrameType) -> bool:

@@ -231,20 +231,26 @@ def own_parameters(module: torch.nn.Module) -> list[Tensor]:
     return [value for value in _table(module, "_parameters").values() if value is not None]
 
 
-def forward_hooks(module: torch.nn.Module) -> list[Any]:
-    """The hooks that run before and after the module's forward."""
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+def tensor_hook_tables(tensor: Tensor) -> tuple[Any, Any]:
+    """The hooks on its gradient, by their handles' ids. A table is None until it gets its first."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def parametrization_cache() -> dict[Any, Any]:
+    """The weights that have been worked out within ``parametrize.cached()``."""
+    return torch.nn.utils.parametrize._cache
+
+
+def keeping_version(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Afterwards, autograd knows of no write to the tensor that was made within."""
+    if tensor.is_inference():
+        return _NOTHING
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
 def buffer_table(module: torch.nn.Module) -> Any:
     """The module's own buffers by name. Assigning to it runs none of the module's code."""
     return module._buffers
-
-
-def member_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """The dicts that hold its parameters, buffers and children. TorchScript's modules have none."""
-    tables = map(vars(module).get, ("_parameters", "_buffers", "_modules"))
-    return [table for table in tables if isinstance(table, dict)]
 
 
 def clones(tensors: Sequence[Tensor]) -> list[Tensor]:

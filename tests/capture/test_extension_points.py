@@ -12,7 +12,7 @@ import pulsegrad as pug
 from pulsegrad.capture.measure import MEASUREMENTS
 from pulsegrad.capture.moments.calls import ModelCall, RandomState
 from pulsegrad.capture.moments.measurement import Measurement
-from pulsegrad.capture.moments.rerun import rerun
+from pulsegrad.capture.moments.rerun import leaving_no_trace
 from pulsegrad.capture.step import measurements
 from tests.helpers import mlp, recorded, train
 
@@ -132,6 +132,7 @@ def test_a_rerun_gives_the_same_output_and_leaves_no_trace(device):
     call = ModelCall(lambda: model, (x,), {}, RandomState.now(x.device), None, False)
     output = model(x)
     state, before = copy.deepcopy(model.state_dict()), RandomState.now(x.device)
-    assert torch.equal(rerun(call).cpu(), output.cpu())
+    with leaving_no_trace(call):
+        assert torch.equal(model(x).cpu(), output.cpu())
     assert torch.equal(RandomState.now(x.device).cpu, before.cpu)
     assert all(torch.equal(state[key].cpu(), now.cpu()) for key, now in model.state_dict().items())

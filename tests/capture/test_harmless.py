@@ -281,6 +281,27 @@ def test_a_graph_that_the_loop_drops_is_freed(device, steps_before, evaluations)
     assert len(pug.load().series("loss")) == steps_before + 5
 
 
+@pytest.mark.parametrize("masks", [False, True])
+def test_a_state_that_the_model_detaches_holds_no_chain_of_graphs(device, masks):
+    class Cell(nn.Linear):
+        def forward(self, state):
+            return super().forward(state.detach()).tanh()
+
+    class Mark:
+        pass
+
+    cell, state, marks = Cell(4, 4).to(device), torch.ones(2, 4).to(device), weakref.WeakSet()
+    optimizer = torch.optim.SGD(cell.parameters(), 0.01)
+    with pug.init():
+        for _ in range(100):
+            state = cell(state * 1 if masks else state)
+            marks.add(state.grad_fn.metadata.setdefault("mark", Mark()))
+            state.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert 1 <= len(marks) <= (18 if masks else 3)
+
+
 def test_a_loop_may_unroll_a_cell_for_thousands_of_calls():
     cell = nn.Linear(4, 4)
     optimizer = torch.optim.SGD(cell.parameters(), 0.01)
@@ -315,7 +336,8 @@ def test_a_model_that_is_saved_with_its_class_loads_without_us(pickler):
     serving = """
     import sys, torch
     sys.modules["pulsegrad"] = None
-    print(torch.load("model.pt", weights_only=False)(torch.ones(8)).tolist())
+    model = torch.load("model.pt", weights_only=False)
+    print(torch.compile(lambda x: model(x), backend="eager")(torch.ones(8)).tolist())
     """
     printed = subprocess.check_output([sys.executable, "-c", dedent(serving)], text=True)
     assert printed.strip() == str(model(torch.ones(8)).tolist())

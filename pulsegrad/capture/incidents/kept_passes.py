@@ -17,7 +17,7 @@ from pulsegrad.capture.incidents import loss_code
 from pulsegrad.capture.incidents.clean_buffers import CleanBuffers
 from pulsegrad.capture.incidents.loss_code import LARGEST_KEPT, Key, LossCode
 from pulsegrad.capture.incidents.loss_lines import LossLines
-from pulsegrad.capture.incidents.origins import Origins
+from pulsegrad.capture.incidents.origins import Origins, release_origins
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.tap import Tap, Wires
@@ -212,9 +212,7 @@ class KeptPasses(Tap):
         """Keep it for the next backward pass."""
         calls = self._thread.calls
         calls.append(call)
-        # Otherwise an unrolled loop's graph would be freed by a recursion as deep as the loop.
-        if len(calls) > _MOST_CALLS and (origins := calls.pop(0).origins):
-            origins.release()
+        del calls[:-_MOST_CALLS]
 
     def caller(self, call: ModelCall) -> str | None:
         """The user's line that calls this model."""
@@ -265,6 +263,7 @@ class KeptPasses(Tap):
                 self._read_code(kept, loss.roots[0])
             if self._safe_for and len(self._safe_lengths) < _MOST_LENGTHS:
                 self._safe_lengths.add(operations)
+        release_origins()
         self._make_room(kept)
         return kept
 

@@ -7,13 +7,17 @@ So the graph of the call's output holds them, and we hold only a weak reference.
 
 from __future__ import annotations
 
+import threading
 import weakref
+from collections import deque
 from collections.abc import Iterable, Mapping
 
 from pulsegrad._private import pytorch
 from pulsegrad.capture.incidents.loss_code import Key, key_of
 from pulsegrad.capture.tensors import graph
 from pulsegrad.capture.tensors.nested import named_tensors
+
+_MOST_HELD = 16
 
 
 class _Nodes(list[graph.Node]):
@@ -30,8 +34,14 @@ class Origins:
         tensors = [t for value in arguments for _, t in named_tensors(value) if t.requires_grad]
         self.keys: list[Key] = [key for tensor in tensors if (key := key_of(tensor))]
         """Where those arguments are in the graph."""
-        nodes = _Nodes(t.grad_fn for t in tensors if t.grad_fn and not _is_in(t.grad_fn, made))
+        # What a call has made is none of the loop's code. A recurrent model may detach such a state.
+        calls = [made, *(earlier._made for earlier in _thread.held)]
+        found = (tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None)
+        nodes = _Nodes(node for node in found if not any(_is_in(node, call) for call in calls))
+        self._made: range = made
         self._nodes = weakref.ref(nodes)
+        _thread.held.append(self)
+        release_origins(but=_MOST_HELD)
         for _, tensor in named_tensors(output) if nodes else ():
             # An older node might be one of these, and would then hold itself.
             if tensor.grad_fn is not None and _is_in(tensor.grad_fn, made):
@@ -45,6 +55,20 @@ class Origins:
         """They are no longer needed."""
         if nodes := self._nodes():
             nodes.clear()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.held: deque[Origins] = deque()
+
+
+_thread = _Thread()
+
+
+def release_origins(but: int = 0) -> None:
+    """All but the latest few. Each graph may hold the one before it, and the chain must end."""
+    while len(_thread.held) > but:
+        _thread.held.popleft().release()
 
 
 def _is_in(node: graph.Node, numbers: range) -> bool:

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from pulsegrad._private import autograd_nodes, pytorch
 from pulsegrad._util.source import is_users
 from pulsegrad.capture.moments.calls import ModelCall
-from pulsegrad.capture.moments.fence import Refused, effects_of
-from pulsegrad.capture.moments.python_state import keep_python_state
+from pulsegrad.capture.moments.fence import Refused, effects_of, written_quietly
 from pulsegrad.capture.moments.rerun import leaving_no_trace
 from pulsegrad.capture.tensors.nested import is_plain, map_tensors, named_tensors
 
@@ -114,12 +113,19 @@ class Contained(pytorch.DispatchMode):  # type: ignore[misc]
         )
         for tensor in written:
             if _memory(tensor) not in self._own:
-                self._undo.callback(tensor.data.copy_, tensor.detach().clone())
+                self._save(tensor)
                 self.is_repeatable &= tensor.dim() == 0  # Batch norm counts its batches.
+        for tensor in _tensors(written_quietly(effects, args)):
+            self._save(tensor)
         result = self.run(operator, args, kwargs, written)
         if not written:
             self._own.update(map(_memory, _tensors(result)))
         return result
+
+    def _save(self, tensor: Tensor) -> None:
+        """With its version, since the loop may hold a graph that has saved it for backward."""
+        self._undo.enter_context(pytorch.keeping_version(tensor))
+        self._undo.callback(tensor.data.copy_, tensor.detach().clone())
 
     def run(self, operator: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         """Call one operator."""
@@ -309,7 +315,6 @@ def second_run(
 ) -> Iterator[SecondRun]:
     """With ``names``, its mode is a ``Tracer``. ``change`` makes each argument's copy."""
     with ExitStack() as undo:
-        keep_python_state(undo, call.module, call.args, call.kwargs)
         undo.enter_context(leaving_no_trace(call))
         mode = Contained(undo) if names is None else Tracer(undo, names, call.module)
         mode.is_repeatable = not _has_own_generator(call.module)

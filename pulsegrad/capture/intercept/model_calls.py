@@ -7,6 +7,7 @@ wrapper, or it would compile again when the wrapper goes.
 
 from __future__ import annotations
 
+import builtins
 import operator
 import sys
 import threading
@@ -98,7 +99,8 @@ def _wrapper(cls: Any) -> Callable[..., Any]:
         return report(original, self, args, kwargs)
 
     # Dill stores all of a function's globals, so it gets only those that it needs.
-    scope = {"__name__": home, "sys": sys, "torch": torch}
+    # It gets no ``__name__``, because torch.compile would import the module of that name.
+    scope = {"__builtins__": builtins, "__package__": __package__, "sys": sys, "torch": torch}
     alone = FunctionType(call_module.__code__, scope, closure=call_module.__closure__)
     return pytorch.not_compiled(cls.__call__, alone)
 

@@ -15,7 +15,6 @@ from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.fence import Fence, Refused
 from pulsegrad.capture.moments.forward_trace import ForwardTrace
 from pulsegrad.capture.moments.loss_graph import LossGraph
-from pulsegrad.capture.moments.python_state import keep_python_state
 from pulsegrad.capture.moments.rerun import leaving_no_trace
 from pulsegrad.capture.tensors import graph
 from pulsegrad.capture.tensors.nested import map_tensors, named_tensors
@@ -74,7 +73,6 @@ def eager_pass(call: ModelCall, trace: ForwardTrace, ran: ModuleRan) -> Iterator
     if sum(b.numel() * b.element_size() for b in model.buffers()) > _MOST_BUFFER_BYTES:
         raise Refused("its buffers are too large to copy")
     with ExitStack() as undo:
-        keep_python_state(undo, model, call.args, call.kwargs)
         undo.enter_context(leaving_no_trace(call))
         _hook(undo, model, trace, ran)
         saved = _FewSaved(call.random_state.device)

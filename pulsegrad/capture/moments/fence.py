@@ -12,6 +12,7 @@ from torch import Tensor
 from pulsegrad._private import pytorch
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor", "symm_mem")
+_BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
 
 
 class Refused(BaseException):
@@ -24,6 +25,7 @@ class _Effects(NamedTuple):
     makes_new: bool
     """Whether its results have memory of their own."""
     communicates: bool
+    is_batch_norm: bool
 
 
 @lru_cache(maxsize=4096)
@@ -37,7 +39,14 @@ def effects_of(operator: Any) -> _Effects:
     )
     aliases = any(result.alias_info is not None for result in schema.returns)
     makes_new = not aliases or schema.name == "aten::lift_fresh"  # That is torch.tensor().
-    return _Effects(writes, makes_new, schema.name.startswith(_COLLECTIVES))
+    communicates = schema.name.startswith(_COLLECTIVES)
+    return _Effects(writes, makes_new, communicates, schema.name in _BATCH_NORMS)
+
+
+def written_quietly(effects: _Effects, args: Any) -> list[Tensor]:
+    """The running statistics that batch norm updates, of which its schema says nothing."""
+    is_training = effects.is_batch_norm and args[5]
+    return list(_tensors(args[3:5])) if is_training else []
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -71,8 +80,8 @@ class Fence(pytorch.DispatchMode):  # type: ignore[misc]
             raise Refused("its forward pass communicates with other ranks")
         if pytorch.is_inside_backward():
             raise Refused("its forward pass runs a backward pass")
-        for place, name in effects.writes:
-            written = args[place] if place < len(args) else kwargs.get(name)
+        declared = [args[i] if i < len(args) else kwargs.get(name) for i, name in effects.writes]
+        for written in (*declared, *written_quietly(effects, args)):
             if not self._own.issuperset(map(pytorch.memory_id, _tensors(written))):
                 raise Refused("its forward pass writes to a weight, or to a tensor that it keeps")
         for argument in (*args, *kwargs.values()):

@@ -2,86 +2,51 @@
 
 from __future__ import annotations
 
-import operator
 import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from io import IOBase
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.quasirandom import SobolEngine
 
 from pulsegrad._private import pytorch
+from pulsegrad._util.source import is_users
+from pulsegrad.capture.moments import saving
 from pulsegrad.capture.moments.fence import Refused
-from pulsegrad.capture.tensors.nested import is_plain
 
 _DEEPEST = 4
-_WIDEST = 256
+_WIDEST = 2_048
 """The items of a larger container are not looked into."""
-_LARGEST = 100_000
-"""A larger array or table is data, and is not copied."""
-_SIMPLE = (nn.Module, ModuleType, type, str, bytes, int, float, type(None), IOBase)
+_MOST_ENTRIES, _MOST_BYTES = 100_000, 16 << 20
+"""A larger table or array is data, and is not copied."""
+_SIMPLE = (ModuleType, str, bytes, int, float, type(None), IOBase)
 _NOT_THE_USERS = {*sys.stdlib_module_names, "torch", "numpy", "pulsegrad"} - {"types", "argparse"}
 _THREADING = {"threading", "_thread", "queue"}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
-_ABSENT = object()
 
 
 def _is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _NOT_THE_USERS
 
 
-def _same(now: Iterable[Any], then: list[Any]) -> bool:
-    listed = list(now)
-    return len(listed) == len(then) and all(map(operator.is_, listed, then))
+def _is_own_code(module: object) -> bool:
+    """Whether a Python module is a script, a notebook or a file of the user's project."""
+    scope = vars(module) if type(module) is ModuleType else {}
+    return scope.get("__name__") == "__main__" or is_users(scope.get("__file__") or "<none>")
 
 
-def _restore_items(items: Any, saved: list[Any]) -> None:
-    if not _same(items, saved):
-        items.clear()
-        (items.update if isinstance(items, set) else items.extend)(saved)
-
-
-def _restore_table(table: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    for key in dict.keys(table) - saved.keys():
-        del table[key]
-    _restore_entries(table, saved)
-
-
-def _restore_entries(table: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    for key, value in saved.items():
-        if dict.get(table, key, _ABSENT) is not value:  # A subclass may load on reading.
-            table[key] = value
-
-
-def _restore_attribute(owner: Any, name: str, saved: Any) -> None:
-    if getattr(owner, name) is not saved:
-        setattr(owner, name, saved)
-
-
-def _restore_array(array: np.ndarray, saved: np.ndarray) -> None:
-    if array.tobytes() != saved.tobytes():
-        array[...] = saved
-
-
-def _place(tensor: Tensor) -> tuple[object, ...]:
-    return pytorch.memory_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
-def _restore_data(tensor: Tensor, saved: Tensor) -> None:
-    if _place(tensor) != _place(saved):
-        tensor.data = saved
-
-
-def keep_data(undo: ExitStack, tensor: Tensor) -> None:
-    """Have ``undo`` take back ``tensor.data = ...``, which no dispatch mode hears of."""
-    if not nn.parameter.is_lazy(tensor) and is_plain(data := tensor.data):
-        undo.callback(_restore_data, tensor, data)
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    """The global variables and attributes that it names, in its comprehensions too."""
+    inner = (_names_in(item) for item in code.co_consts if isinstance(item, CodeType))
+    return tuple(dict.fromkeys((*code.co_names, *(name for names in inner for name in names))))
 
 
 def _refuse_iterator(value: object, name: str) -> None:
@@ -95,6 +60,16 @@ class _Keeper:
     def __init__(self, undo: ExitStack) -> None:
         self._undo = undo
         self._seen: dict[int, object] = {}
+        self._waiting: deque[tuple[Any, int]] = deque()
+        """Each with its depth. The shallow ones come first, so each is met by its shortest way."""
+        self._called: set[int] = set()
+        self._empty: list[dict[Any, Any]] = []
+        """Most tables of most modules are empty, and are saved all at once."""
+        undo.callback(self._empty_again)
+
+    def _empty_again(self) -> None:
+        for table in self._empty:
+            table.clear()
 
     def _is_new(self, value: object) -> bool:
         if id(value) in self._seen:
@@ -102,47 +77,35 @@ class _Keeper:
         self._seen[id(value)] = value
         return True
 
-    def keep_module(self, module: nn.Module) -> None:
-        for name, value in list(vars(module).items()):
-            _refuse_iterator(value, f"its attribute {name!r}")
-            if name not in _MODULE_INTERNALS:
-                self.keep(value, 0)
-        for hook in pytorch.forward_hooks(module):
-            self.keep(hook, 0)
-        for cls in type(module).__mro__:
-            is_model_code = "forward" in vars(cls) or cls is type(module)
-            if is_model_code and not _is_library(cls.__module__) and self._is_new(cls):
-                self._keep_class(cls)
-
-    def _keep_class(self, cls: type) -> None:
-        for name, value in list(vars(cls).items()):
-            if isinstance(value, int | float) and not name.startswith("__"):
-                self._undo.callback(_restore_attribute, cls, name, value)
-            elif not name.startswith("__"):
-                self.keep(value, 0)
-
-    def keep(self, value: Any, depth: int) -> None:
-        if depth > _DEEPEST or isinstance(value, _SIMPLE) or not self._is_new(value):
-            return
-        inner = list(self._save(value))
-        for item in inner if len(inner) <= _WIDEST else ():
-            self.keep(item, depth + 1)
+    def walk(self, model: nn.Module, others: Iterable[object]) -> None:
+        """Save the model, the other objects, and all that they lead to."""
+        modules = list(model.modules())
+        self._called = set(map(id, modules))
+        self._waiting.extend((module, -1) for module in modules)
+        self._waiting.extend((value, 0) for value in others)
+        while self._waiting:
+            value, depth = self._waiting.popleft()
+            if isinstance(value, _SIMPLE) or not self._is_new(value):
+                continue
+            inner = list(self._save(value))
+            if depth < _DEEPEST and (len(inner) <= _WIDEST or isinstance(value, nn.Module)):
+                self._waiting.extend((item, depth + 1) for item in inner)
 
     def _save(self, value: Any) -> Iterable[Any]:
         """Save one object. Returns the objects that it holds."""
         undo = self._undo
+        if isinstance(value, Tensor):
+            return saving.save_tensor(undo, value)
+        if isinstance(value, nn.Module):
+            return self._save_module(value)
         if isinstance(value, tuple):
             return value
         if isinstance(value, list | set | deque):
-            undo.callback(_restore_items, value, items := list(value))
-            return items
-        if isinstance(value, dict) and len(value) <= _LARGEST:
-            undo.callback(_restore_table, value, table := dict(dict.items(value)))
-            return table.values()
-        if isinstance(value, Tensor):
-            keep_data(undo, value)
-        elif isinstance(value, np.ndarray) and value.size <= _LARGEST and value.flags.writeable:
-            undo.callback(_restore_array, value, value.copy())
+            return saving.save_items(undo, value)
+        if isinstance(value, dict) and len(value) <= _MOST_ENTRIES:
+            return saving.save_table(undo, value)
+        if isinstance(value, np.ndarray) and value.nbytes <= _MOST_BYTES and value.flags.writeable:
+            saving.save_array(undo, value)
         elif isinstance(value, np.random.Generator):
             undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
         elif isinstance(value, np.random.RandomState):
@@ -155,35 +118,85 @@ class _Keeper:
             return value.__self__, value.__func__
         elif isinstance(value, partial):
             return value.func, *value.args, *value.keywords.values()
-        elif not _is_library(type(value).__module__):
+        elif isinstance(value, type):
+            return self._save_own_classes(value)
+        elif isinstance(value, SobolEngine) or not _is_library(type(value).__module__):
             return self._save_attributes(value)
         return ()
 
-    def _save_attributes(self, value: object) -> Iterable[Any]:
+    def _save_module(self, module: nn.Module) -> Iterator[Any]:
+        """One of the model's, or another that it leads to, such as a metric or a teacher."""
+        saving.save_table(self._undo, vars(module))
+        for name, value in list(vars(module).items()):
+            if name not in _MODULE_INTERNALS:
+                if id(module) in self._called:
+                    _refuse_iterator(value, f"its attribute {name!r}")
+                yield value
+            elif isinstance(value, dict) and value:
+                yield from saving.save_table(self._undo, value)
+            elif isinstance(value, dict):
+                self._empty.append(value)
+        for cls in type(module).__mro__:
+            is_model_code = "forward" in vars(cls) or cls is type(module)
+            if is_model_code and not _is_library(cls.__module__) and self._is_new(cls):
+                yield from self._save_class(cls)
+        yield from self._save_own_bases(type(module))
+
+    def _save_own_classes(self, cls: type) -> Iterator[Any]:
+        if _is_own_code(sys.modules.get(cls.__module__)):
+            yield from self._save_class(cls)
+            yield from self._save_own_bases(cls)
+
+    def _save_own_bases(self, cls: type) -> Iterator[Any]:
+        for base in cls.__mro__:
+            if _is_own_code(sys.modules.get(base.__module__)) and self._is_new(base):
+                yield from self._save_class(base)
+
+    def _save_class(self, cls: type) -> Iterator[Any]:
+        for name, value in list(vars(cls).items()):
+            if name.startswith("__") and name != "__call__":
+                continue
+            if isinstance(value, staticmethod | classmethod):
+                yield value.__func__
+            elif isinstance(value, property):
+                yield value.fget
+            elif hasattr(type(value), "__get__"):
+                yield value
+            else:
+                yield saving.save_attribute(self._undo, cls, name)
+
+    def _save_attributes(self, value: object) -> Iterator[Any]:
         table = getattr(value, "__dict__", None)
+        held = list(table.values()) if type(table) is dict else []
         # What another thread does to an object meanwhile must not be undone.
-        if type(table) is not dict or any(type(v).__module__ in _THREADING for v in table.values()):
-            return ()
-        return self._save(table)
+        if any(type(item).__module__ in _THREADING for item in held):
+            return
+        if type(table) is dict:
+            yield from saving.save_table(self._undo, table)
+        for cls in type(value).__mro__:
+            for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+                if isinstance(slot, MemberDescriptorType):
+                    yield saving.save_attribute(self._undo, value, name)
+        yield from self._save_own_bases(type(value))
 
     def _save_variables(self, function: FunctionType) -> Iterator[Any]:
         """The outer and global variables that a function names."""
-        if _is_library(function.__globals__.get("__name__")):
+        scope, code = function.__globals__, function.__code__
+        if _is_library(scope.get("__name__") or scope.get("__package__")):
             yield getattr(function, "__wrapped__", None)
             return
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if cell != CellType():  # It is not empty.
                 _refuse_iterator(cell.cell_contents, f"the variable {name!r}")
-                self._undo.callback(_restore_attribute, cell, "cell_contents", cell.cell_contents)
-                yield cell.cell_contents
-        scope = function.__globals__
-        named = {name: scope[name] for name in function.__code__.co_names if name in scope}
-        for name, value in named.items():
-            _refuse_iterator(value, f"the variable {name!r}")
-        self._undo.callback(_restore_entries, scope, named)
-        yield from named.values()
+                yield saving.save_attribute(self._undo, cell, "cell_contents")
+        names, scopes = _names_in(code), [scope]
+        for scope in scopes:  # A name may follow that of a file, as in ``losses.collected``.
+            for name in filter(scope.__contains__, names):
+                if scope is function.__globals__:
+                    _refuse_iterator(scope[name], f"the variable {name!r}")
+                if _is_own_code(scope[name]) and not any(vars(scope[name]) is s for s in scopes):
+                    scopes.append(vars(scope[name]))
+            yield from saving.save_entries(self._undo, scope, names)
 
 
 def keep_python_state(
@@ -194,8 +207,5 @@ def keep_python_state(
     They are found from its arguments, the modules' attributes and hooks, and the variables that
     the modules' methods name, a few references deep.
     """
-    keeper = _Keeper(undo)
-    for argument in (*args, *kwargs.values()):
-        keeper.keep(argument, 0)
-    for module in model.modules():
-        keeper.keep_module(module)
+    saving.save_table(undo, pytorch.parametrization_cache())
+    _Keeper(undo).walk(model, (*args, *kwargs.values()))

@@ -104,7 +104,12 @@ def _starts_over(recorder: StepRecorder, optimizer: Optimizer) -> bool:
     if recorder.model.numbering.has_gone_back():
         return True
     member = recorder.model.optimizers.get(id(optimizer))
-    if member is None or not member.has_lost_state(optimizer):
+    # A view has no state between its updates.
+    if (
+        member is None
+        or isinstance(optimizer, OptimizerView)
+        or not member.has_lost_state(optimizer)
+    ):
         return False
     return recorder.count + 1 - member.started_at >= _SHORTEST_TRAINING and _reinitialised(recorder)
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.fence import Fence
-from pulsegrad.capture.moments.python_state import keep_python_state
 from pulsegrad.capture.moments.rerun import leaving_no_trace
 from pulsegrad.capture.tensors.nested import first_tensor, map_tensors
 
@@ -70,7 +69,6 @@ class Probe:
 
         call = self._call
         with ExitStack() as undo:
-            keep_python_state(undo, call.module, call.args, call.kwargs)
             undo.enter_context(leaving_no_trace(call))
             undo.enter_context(torch.no_grad())
             for module in call.module.modules():

@@ -19,7 +19,6 @@ from pulsegrad.capture.moments import rerun
 from pulsegrad.capture.moments.calls import ModelCall, RandomState
 from pulsegrad.capture.moments.fence import Fence, Refused
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
-from pulsegrad.capture.moments.python_state import keep_python_state
 from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.tensors.nested import is_plain, map_tensors
 
@@ -115,7 +114,6 @@ class EvalDropout(Measurement):
         drops = _Drops(call.random_state.device)
         try:
             with ExitStack() as undo:
-                keep_python_state(undo, call.module, call.args, call.kwargs)
                 undo.enter_context(rerun.leaving_no_trace(call))
                 for module in call.module.modules():
                     module.training = False
