@@ -6,6 +6,8 @@ import dis
 import os
 import sys
 import sysconfig
+import threading
+import traceback
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -62,6 +64,15 @@ def user_line() -> str | None:
     """``path:line`` of the innermost running frame of the user's code."""
     position = user_position()
     return str(position) if position else None
+
+
+def runs_on_other_threads() -> bool:
+    """Whether another thread is inside the user's code. Ours do not count: they may run a plugin."""
+    ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("pulsegrad")}
+    ours.add(threading.get_ident())
+    stacks = (top for key, top in sys._current_frames().items() if key not in ours)
+    frames = (frame for top in stacks for frame, _ in traceback.walk_stack(top))
+    return any(is_users(frame.f_code.co_filename) for frame in frames)
 
 
 def call_path() -> int:

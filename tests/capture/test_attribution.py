@@ -256,7 +256,7 @@ def test_two_optimizers_that_are_replaced_together_still_take_one_step():
 
 @pytest.mark.parametrize(
     ("steps", "restores_weights", "lengths", "resets"),
-    [(60, True, [60] * 3, False), (60, False, [180], True), (3, True, [9], True)],
+    [(60, True, [60] * 3, False), (60, False, [180], True), (12, True, [36], True)],
     ids=["folds", "only the state is lost", "adaptation at test time"],
 )
 def test_an_optimizer_that_is_restored_with_its_model_begins_another_run(

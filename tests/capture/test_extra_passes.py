@@ -1,5 +1,9 @@
 """Whatever a forward pass keeps, and wherever it keeps it, running it again leaves no trace."""
 
+import itertools
+import queue
+import threading
+import tracemalloc
 from collections import OrderedDict
 from contextlib import nullcontext
 from types import ModuleType
@@ -12,6 +16,9 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrize
 
 import pulsegrad as pug
+from pulsegrad.capture.moments import python_state
+from pulsegrad.capture.moments.calls import ModelCall, RandomState
+from pulsegrad.capture.moments.rerun import leaving_no_trace
 from tests.helpers import batch, mlp
 
 HABITS = {}
@@ -170,12 +177,70 @@ def fit(name, device, compiled):
     return [weight.tolist() for weight in model.parameters()], read()
 
 
+@pytest.fixture
+def alone(monkeypatch):
+    """A thread that an earlier test has left behind does not count."""
+    monkeypatch.setattr(python_state, "runs_on_other_threads", lambda: False)
+
+
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", HABITS)
-def test_training_is_as_it_would_be_unwatched(name, device, compiled):
+def test_training_is_as_it_would_be_unwatched(name, device, compiled, alone):
     if compiled:
         torch.compiler.reset()
     bare = fit(name, device, compiled)
     with pug.init(sample_every=1):
         assert fit(name, device, compiled) == bare
     assert [note for note in pug.load().run.notes if note.topic == "failure"] == []
+
+
+IDS, PRODUCED = itertools.count(), []
+
+
+class Corpus:
+    """The model holds it, but uses only its width."""
+
+    width = 16
+
+    def next_id(self):
+        return next(IDS)
+
+    def produce(self, asked, done):
+        while asked.get():
+            PRODUCED.append(1)
+            done.put(True)
+
+
+def test_what_forward_does_not_use_is_no_obstacle(alone):
+    model = Net()
+    model.corpus, model.images = Corpus(), [np.zeros((512, 512)) for _ in range(100)]
+    model.habit = lambda h: model.corpus.width
+    with torch.no_grad():
+        model.row = model.first.weight[0]
+        model.first.weight.mul_(1)  # Autograd now refuses to say anything of that view.
+    tracemalloc.start()
+    try:
+        with leaving_no_trace(call_of(model)):
+            assert tracemalloc.get_traced_memory()[0] < 20 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_another_threads_work_is_not_undone():
+    model, asked, done = Net(), queue.Queue(), queue.Queue()
+    model.corpus, model.habit = Corpus(), lambda h: model.corpus.produce
+    PRODUCED.clear()
+    thread = threading.Thread(target=model.corpus.produce, args=(asked, done), daemon=True)
+    thread.start()
+    asked.put(True)
+    done.get()
+    with leaving_no_trace(call_of(model)):
+        asked.put(True)
+        done.get()
+    asked.put(False)
+    thread.join()
+    assert PRODUCED == [1, 1]
+
+
+def call_of(model):
+    return ModelCall(lambda: model, (), {}, RandomState.now(torch.device("cpu")), None, False)

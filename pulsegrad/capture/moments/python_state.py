@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import lru_cache, partial
@@ -17,15 +17,16 @@ from torch import Tensor, nn
 from torch.quasirandom import SobolEngine
 
 from pulsegrad._private import pytorch
-from pulsegrad._util.source import is_users
+from pulsegrad._util.source import is_users, runs_on_other_threads
 from pulsegrad.capture.moments import saving
 from pulsegrad.capture.moments.fence import Refused
 
 _DEEPEST = 4
-_WIDEST = 2_048
-"""The items of a larger container are not looked into."""
-_MOST_ENTRIES, _MOST_BYTES = 100_000, 16 << 20
-"""A larger table or array is data, and is not copied."""
+_WIDE, _MOST_IN_WIDE = 256, 4_096
+"""Containers of more items are looked into only up to so many items in all."""
+_SMALL_BYTES, _MOST_BYTES = 64 << 10, 16 << 20
+"""Larger arrays are copied only up to so many bytes in all. The rest is taken for data."""
+_MOST_ENTRIES = 100_000
 _SIMPLE = (ModuleType, str, bytes, int, float, type(None), IOBase)
 _NOT_THE_USERS = {*sys.stdlib_module_names, "torch", "numpy", "pulsegrad"} - {"types", "argparse"}
 _THREADING = {"threading", "_thread", "queue"}
@@ -63,6 +64,18 @@ class _Keeper:
         self._waiting: deque[tuple[Any, int]] = deque()
         """Each with its depth. The shallow ones come first, so each is met by its shortest way."""
         self._called: set[int] = set()
+        """The model's modules."""
+        self._whole: set[int] = set()
+        """The model's classes, all of whose members are saved."""
+        self._met: set[int] = set()
+        self._named = {"__call__", "forward"}
+        """The attributes that the functions met so far use."""
+        self._unnamed: defaultdict[str, list[tuple[type, int]]] = defaultdict(list)
+        """By its name, the classes that have a member which no such function uses yet."""
+        self._depth = 0
+        self._room_for_items, self._room_for_bytes = _MOST_IN_WIDE, _MOST_BYTES
+        self._is_alone = not runs_on_other_threads()
+        """If not, it keeps close to the model: another thread's work must not be undone."""
         self._empty: list[dict[Any, Any]] = []
         """Most tables of most modules are empty, and are saved all at once."""
         undo.callback(self._empty_again)
@@ -85,11 +98,22 @@ class _Keeper:
         self._waiting.extend((value, 0) for value in others)
         while self._waiting:
             value, depth = self._waiting.popleft()
-            if isinstance(value, _SIMPLE) or not self._is_new(value):
+            if isinstance(value, _SIMPLE) or depth > _DEEPEST or not self._is_new(value):
                 continue
+            self._depth = depth
             inner = list(self._save(value))
-            if depth < _DEEPEST and (len(inner) <= _WIDEST or isinstance(value, nn.Module)):
+            if isinstance(value, nn.Module) or self._has_room_for_items(len(inner)):
                 self._waiting.extend((item, depth + 1) for item in inner)
+
+    def _has_room_for_items(self, count: int) -> bool:
+        fits = _WIDE < count <= self._room_for_items
+        self._room_for_items -= count * fits
+        return fits or count <= _WIDE
+
+    def _has_room_for_bytes(self, count: int) -> bool:
+        fits = _SMALL_BYTES < count <= self._room_for_bytes
+        self._room_for_bytes -= count * fits
+        return fits or count <= _SMALL_BYTES
 
     def _save(self, value: Any) -> Iterable[Any]:
         """Save one object. Returns the objects that it holds."""
@@ -97,15 +121,16 @@ class _Keeper:
         if isinstance(value, Tensor):
             return saving.save_tensor(undo, value)
         if isinstance(value, nn.Module):
-            return self._save_module(value)
+            return self._save_module(value) if self._is_alone or id(value) in self._called else ()
         if isinstance(value, tuple):
             return value
         if isinstance(value, list | set | deque):
             return saving.save_items(undo, value)
         if isinstance(value, dict) and len(value) <= _MOST_ENTRIES:
             return saving.save_table(undo, value)
-        if isinstance(value, np.ndarray) and value.nbytes <= _MOST_BYTES and value.flags.writeable:
-            saving.save_array(undo, value)
+        if isinstance(value, np.ndarray):
+            if value.flags.writeable and self._has_room_for_bytes(value.nbytes):
+                saving.save_array(undo, value)
         elif isinstance(value, np.random.Generator):
             undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
         elif isinstance(value, np.random.RandomState):
@@ -119,7 +144,7 @@ class _Keeper:
         elif isinstance(value, partial):
             return value.func, *value.args, *value.keywords.values()
         elif isinstance(value, type):
-            return self._save_own_classes(value)
+            self._meet_own_classes(value)
         elif isinstance(value, SobolEngine) or not _is_library(type(value).__module__):
             return self._save_attributes(value)
         return ()
@@ -138,32 +163,47 @@ class _Keeper:
                 self._empty.append(value)
         for cls in type(module).__mro__:
             is_model_code = "forward" in vars(cls) or cls is type(module)
-            if is_model_code and not _is_library(cls.__module__) and self._is_new(cls):
-                yield from self._save_class(cls)
-        yield from self._save_own_bases(type(module))
-
-    def _save_own_classes(self, cls: type) -> Iterator[Any]:
-        if _is_own_code(sys.modules.get(cls.__module__)):
-            yield from self._save_class(cls)
-            yield from self._save_own_bases(cls)
-
-    def _save_own_bases(self, cls: type) -> Iterator[Any]:
-        for base in cls.__mro__:
-            if _is_own_code(sys.modules.get(base.__module__)) and self._is_new(base):
-                yield from self._save_class(base)
-
-    def _save_class(self, cls: type) -> Iterator[Any]:
-        for name, value in list(vars(cls).items()):
-            if name.startswith("__") and name != "__call__":
+            if not is_model_code or _is_library(cls.__module__):
                 continue
-            if isinstance(value, staticmethod | classmethod):
-                yield value.__func__
-            elif isinstance(value, property):
-                yield value.fget
-            elif hasattr(type(value), "__get__"):
-                yield value
-            else:
-                yield saving.save_attribute(self._undo, cls, name)
+            if id(module) not in self._called:
+                self._meet_class(cls)
+            elif id(cls) not in self._whole:
+                self._whole.add(id(cls))
+                names = [name for name in vars(cls) if not name.startswith("__")]
+                yield from (self._save_member(cls, name) for name in names)
+        self._meet_own_classes(type(module))
+
+    def _meet_own_classes(self, cls: type) -> None:
+        for base in cls.__mro__ if self._is_alone else ():
+            if _is_own_code(sys.modules.get(base.__module__)):
+                self._meet_class(base)
+
+    def _meet_class(self, cls: type) -> None:
+        """Of a class that is not the model's, only the members that its code uses count."""
+        if id(cls) in self._met:
+            return
+        self._met.add(id(cls))
+        for name in list(vars(cls)):
+            if name in self._named:
+                self._waiting.append((self._save_member(cls, name), self._depth + 1))
+            elif not name.startswith("__"):
+                self._unnamed[name].append((cls, self._depth + 1))
+
+    def _note_names(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._named.add(name)
+            for cls, depth in self._unnamed.pop(name, ()):
+                self._waiting.append((self._save_member(cls, name), depth))
+
+    def _save_member(self, cls: type, name: str) -> Any:
+        """Returns its value, or the function behind it."""
+        value = vars(cls)[name]
+        if isinstance(value, staticmethod | classmethod):
+            return value.__func__
+        if isinstance(value, property):
+            return value.fget
+        is_method = hasattr(type(value), "__get__")
+        return value if is_method else saving.save_attribute(self._undo, cls, name)
 
     def _save_attributes(self, value: object) -> Iterator[Any]:
         table = getattr(value, "__dict__", None)
@@ -173,11 +213,11 @@ class _Keeper:
             return
         if type(table) is dict:
             yield from saving.save_table(self._undo, table)
-        for cls in type(value).__mro__:
+        for cls in type(value).__mro__ if self._is_alone else ():
             for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
                 if isinstance(slot, MemberDescriptorType):
                     yield saving.save_attribute(self._undo, value, name)
-        yield from self._save_own_bases(type(value))
+        self._meet_own_classes(type(value))
 
     def _save_variables(self, function: FunctionType) -> Iterator[Any]:
         """The outer and global variables that a function names."""
@@ -190,11 +230,13 @@ class _Keeper:
                 _refuse_iterator(cell.cell_contents, f"the variable {name!r}")
                 yield saving.save_attribute(self._undo, cell, "cell_contents")
         names, scopes = _names_in(code), [scope]
+        self._note_names(names)
         for scope in scopes:  # A name may follow that of a file, as in ``losses.collected``.
             for name in filter(scope.__contains__, names):
                 if scope is function.__globals__:
                     _refuse_iterator(scope[name], f"the variable {name!r}")
-                if _is_own_code(scope[name]) and not any(vars(scope[name]) is s for s in scopes):
+                is_file = self._is_alone and _is_own_code(scope[name])
+                if is_file and not any(vars(scope[name]) is known for known in scopes):
                     scopes.append(vars(scope[name]))
             yield from saving.save_entries(self._undo, scope, names)
 

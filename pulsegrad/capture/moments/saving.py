@@ -104,9 +104,12 @@ def save_tensor(undo: ExitStack, tensor: Tensor) -> list[Any]:
 
     Returns its attributes and hooks.
     """
-    if nn.parameter.is_lazy(tensor) or not is_plain(data := tensor.data):
+    try:
+        if nn.parameter.is_lazy(tensor) or not is_plain(data := tensor.data):
+            return []
+        is_leaf, requires_grad = tensor.is_leaf, tensor.requires_grad
+    except RuntimeError:  # One that is left over from vmap, or a stale view of a weight.
         return []
-    is_leaf, requires_grad = tensor.is_leaf, tensor.requires_grad
     grad = tensor.grad if is_leaf else None
     hooks = [dict(table or {}) for table in pytorch.tensor_hook_tables(tensor)]
 

@@ -30,8 +30,8 @@ from pulsegrad.records import Note
 _WATCH = "Add this line after building both: pug.watch(model, optimizer)"
 _SEARCH_SECONDS, _SEARCH_SHARE = 60.0, 0.1
 """Looking for new models may take this long, and this share of the time on top."""
-_SHORTEST_TRAINING = 10
-"""Test-time adaptation restores a model and its optimizer every few steps, all in one run."""
+_SHORTEST_TRAINING = 50
+"""Test-time adaptation and federated clients restore a model and its optimizer more often."""
 _TOO_MANY = Note(
     "coverage",
     "models",
