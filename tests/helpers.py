@@ -43,7 +43,8 @@ def batch(size=16):
 
 
 def loss_of(model, size=16):
-    x, y = batch(size)
+    device = next(model.parameters(), torch.empty(0)).device
+    x, y = (tensor.to(device) for tensor in batch(size))
     return nn.functional.cross_entropy(model(x), y)
 
 

@@ -189,6 +189,11 @@ def compiled_forward() -> bool:
     return False
 
 
+def is_view_of_trained(tensor: Tensor) -> bool:
+    """Whether it is a view of a tensor that needs a gradient."""
+    return tensor._base is not None and tensor._base.requires_grad
+
+
 def version(tensor: Tensor) -> int:
     """A number that rises with each write in place."""
     return int(getattr(tensor, "_version", 0))

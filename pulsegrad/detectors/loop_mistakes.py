@@ -146,7 +146,8 @@ class EvalMode(ModuleDetector):
             "or dropout is in eval mode in a part of the model that is being trained.",
             look_alikes="Layers in eval mode from the start may be meant. In a frozen part, or under "
             "a loss that is not supervised, dropout is `info` at most. Batch norm is left alone, and "
-            "is `info` if its mode changes just as its weights are frozen.",
+            "is `info` if its mode changes just as its weights are frozen, or by itself, as in "
+            "quantization-aware training.",
             remedy="Call model.train() before the loop, and after each validation.",
             symptoms=(
                 "forgot model.train() after validation",
@@ -199,11 +200,19 @@ class EvalMode(ModuleDetector):
         frozen = set(takewhile(lambda name: name not in trained, order))
         return [n for n in names if n not in frozen and n.rpartition(".")[0] in holders]
 
+    def _is_held(self, name: str, step: Step, model: ModelInfo) -> bool:
+        """Whether it is batch norm whose statistics were frozen, while the layers around it train."""
+        is_alone = self._switches.get(name, step.number, "alone") is not None
+        return is_alone and _role(name, model) == "batch_norm"
+
     def describe(self, step: Step, model: ModelInfo, names: list[str]) -> dict[str, Any]:
         switched = [name for name in names if name in self._trained]
         forgotten = self._forgotten(step, model, names)
         trainable = step.modules("weight_norm")
-        has_frozen = all(self._trained[name] and name not in trainable for name in switched)
+        has_frozen = all(
+            (self._trained[name] and name not in trainable) or self._is_held(name, step, model)
+            for name in switched
+        )
 
         def some(names: list[str]) -> str:
             return f"{label(names[0], model)}{others(names)}"

@@ -124,6 +124,15 @@ def test_batch_norm_that_quantization_aware_training_has_frozen(on_purpose):
     assert warnings_of(pug.load()) == ([] if on_purpose else ["eval_mode"])
 
 
+@pytest.mark.parametrize(("layer", "severity"), [(nn.BatchNorm1d, "info"), (nn.Dropout, "warning")])
+def test_a_layer_that_alone_goes_into_eval_mode(layer, severity, device):
+    alone = layer(16) if layer is nn.BatchNorm1d else layer()
+    model = nn.Sequential(nn.Linear(8, 16), alone, nn.Linear(16, 3)).to(device)
+    with pug.init(sample_every=1):
+        train(20, model, each=lambda step: step == 10 and alone.eval())
+    assert [f.severity for f in pug.load().findings if f.kind == "eval_mode"] == [severity]
+
+
 @pytest.mark.parametrize(
     ("first_ratio", "losses", "found"),
     [

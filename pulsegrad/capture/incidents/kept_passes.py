@@ -17,15 +17,14 @@ from pulsegrad.capture.incidents import loss_code
 from pulsegrad.capture.incidents.clean_buffers import CleanBuffers
 from pulsegrad.capture.incidents.loss_code import LARGEST_KEPT, Key, LossCode
 from pulsegrad.capture.incidents.loss_lines import LossLines
-from pulsegrad.capture.incidents.origins import Origins, release_origins
+from pulsegrad.capture.incidents.origins import MOST_CALLS, Origins, release_origins
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.tap import Tap, Wires
 from pulsegrad.capture.tensors import graph
 from pulsegrad.capture.tensors.arrival import Arriving, can_arrive, is_free
-from pulsegrad.capture.tensors.nested import is_plain, map_if_possible, named_tensors
+from pulsegrad.capture.tensors.nested import named_tensors
 
-_MOST_CALLS = 16
 _MOST_OUTPUTS = 8
 _MOST_LENGTHS = 256
 _MOST_PASSES, _MOST_BYTES = 64, 256 << 20
@@ -51,12 +50,17 @@ class KeptCall(NamedTuple):
     origins: Origins | None = None
     """Of its arguments, if any came out of a graph."""
 
+    @classmethod
+    def of(cls, call: ModelCall, nodes: range, output: object, version: int) -> KeptCall:
+        """For a call whose output still has its graph."""
+        loose = call.cut_loose()
+        origins = None if loose is call else Origins(call.args, call.kwargs, output, nodes)
+        with pytorch.hidden_from_modes():
+            return cls(loose, nodes, kept_outputs(output), version, origins)
+
     def without_graph(self) -> KeptCall:
         """A copy whose arguments are detached."""
-        reference, args, kwargs, *rest = self.call
-        kwargs = dict(zip(kwargs, map(_detached, kwargs.values()), strict=True))
-        call = ModelCall._make((reference, tuple(map(_detached, args)), kwargs, *rest))
-        return KeptCall(call, self.nodes, self.outputs, self.version)
+        return KeptCall(self.call.detached(), self.nodes, self.outputs, self.version)
 
 
 class KeptPass:
@@ -99,15 +103,6 @@ class KeptPass:
         copy = KeptPass(list(map(KeptCall.without_graph, self.calls)), self.nodes, self._loss)
         copy.code, copy.entries = self.code, self.entries
         return copy
-
-
-def _detached(value: Any) -> Any:
-    if type(value) is Tensor:
-        return value.detach() if value.requires_grad and is_plain(value) else value
-    if value is None or isinstance(value, int | float | str):
-        return value
-    has_graph = any(tensor.requires_grad for _, tensor in named_tensors(value))
-    return map_if_possible(Tensor.detach, value) if has_graph else value
 
 
 def first_version(call: ModelCall) -> int:
@@ -191,11 +186,7 @@ class KeptPasses(Tap):
         if call.is_dry_run:
             return
         nodes = range(self._thread.call_began, pytorch.sequence_number())
-        loose = call.cut_loose()
-        origins = None if loose is call else Origins(call.args, call.kwargs, output, nodes)
-        with pytorch.hidden_from_modes():
-            outputs = kept_outputs(output)
-        self.add_call(KeptCall(loose, nodes, outputs, first_version(call), origins))
+        self.add_call(KeptCall.of(call, nodes, output, first_version(call)))
         key = id(call.reference())
         known = self._callers.get(key)
         is_new = known is None or known[0] is not call.reference
@@ -212,7 +203,7 @@ class KeptPasses(Tap):
         """Keep it for the next backward pass."""
         calls = self._thread.calls
         calls.append(call)
-        del calls[:-_MOST_CALLS]
+        del calls[:-MOST_CALLS]
 
     def caller(self, call: ModelCall) -> str | None:
         """The user's line that calls this model."""

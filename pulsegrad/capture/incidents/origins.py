@@ -17,7 +17,8 @@ from pulsegrad.capture.incidents.loss_code import Key, key_of
 from pulsegrad.capture.tensors import graph
 from pulsegrad.capture.tensors.nested import named_tensors
 
-_MOST_HELD = 16
+MOST_CALLS = 16
+"""So many of the latest calls before a backward pass are kept."""
 
 
 class _Nodes(list[graph.Node]):
@@ -41,7 +42,7 @@ class Origins:
         self._made: range = made
         self._nodes = weakref.ref(nodes)
         _thread.held.append(self)
-        release_origins(but=_MOST_HELD)
+        release_origins(but=MOST_CALLS)
         for _, tensor in named_tensors(output) if nodes else ():
             # An older node might be one of these, and would then hold itself.
             if tensor.grad_fn is not None and _is_in(tensor.grad_fn, made):

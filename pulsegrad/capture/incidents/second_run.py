@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from pulsegrad._private import autograd_nodes, pytorch
 from pulsegrad._util.source import is_users
 from pulsegrad.capture.moments.calls import ModelCall
-from pulsegrad.capture.moments.fence import Refused, effects_of, written_quietly
+from pulsegrad.capture.moments.fence import Refused, effects_of, written_openly, written_quietly
 from pulsegrad.capture.moments.rerun import leaving_no_trace
 from pulsegrad.capture.tensors.nested import is_plain, map_tensors, named_tensors
 
@@ -108,9 +108,7 @@ class Contained(pytorch.DispatchMode):  # type: ignore[misc]
             if isinstance(generator, torch.Generator):
                 self._undo.callback(generator.set_state, generator.get_state())
                 self.is_repeatable = False
-        written = _tensors(
-            [args[place] if place < len(args) else kwargs.get(key) for place, key in effects.writes]
-        )
+        written = _tensors(written_openly(effects, args, kwargs))
         for tensor in written:
             if _memory(tensor) not in self._own:
                 self._save(tensor)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -13,8 +13,16 @@ from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement
 from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.moments.tap import Tap, Wires
 from pulsegrad.capture.moments.update import Update
+from pulsegrad.records import ROOT
 
 _MOST_MODULES = 50_000
+
+
+class _Switch(NamedTuple):
+    """How a module came to be in eval mode."""
+
+    source: str | None = None
+    alone: bool = False
 
 
 class ModeSwitches(Tap):
@@ -38,12 +46,10 @@ class ModeSwitches(Tap):
         return line if reference is not None and reference() is module else None
 
 
-def _is_held(name: str, index: ModelIndex) -> bool:
-    """Whether quantization-aware training has frozen this batch norm, so that ``train()`` skips it."""
-    parent, _, own = name.rpartition(".")
-    if own != "bn" or parent not in index.order:
-        return False
-    return getattr(index.module(parent), "freeze_bn", None) is True
+def _is_singled_out(name: str, index: ModelIndex) -> bool:
+    """Whether the module that holds this one still trains. A validation would have switched both."""
+    parent = name.rpartition(".")[0] or ROOT
+    return parent in index.order and getattr(index.module(parent), "training", False)
 
 
 class EvalMode(Measurement):
@@ -54,22 +60,24 @@ class EvalMode(Measurement):
 
     def __init__(self, run: MeasuredRun) -> None:
         super().__init__(run)
-        self._told: dict[str, str] = {}
+        self._told: dict[str, _Switch] = {}
 
     def gradients(self, step: Step, update: Update) -> None:
         if update.first and update.parameters:
             index = self.model.index
-            names = [name for name in index.mode_dependent if not _is_held(name, index)]
+            names = list(index.mode_dependent)
             flags = [not getattr(index.module(name), "training", True) for name in names]
             step.deferred.defer(lambda numbers: numbers.column("eval_mode", names, flags))
-            self._tell_lines(step, [name for name, flag in zip(names, flags, strict=True) if flag])
+            self._tell(step, [name for name, flag in zip(names, flags, strict=True) if flag])
 
-    def _tell_lines(self, step: Step, names: list[str]) -> None:
-        switches, by_line = self.run.tap(ModeSwitches), dict[str, list[str]]()
+    def _tell(self, step: Step, names: list[str]) -> None:
+        switches, index = self.run.tap(ModeSwitches), self.model.index
+        news: dict[_Switch, list[str]] = {}
         for name in names:
-            line = switches.line_of(self.model.index.module(name))
-            if line and self._told.get(name) != line:
-                self._told[name] = line
-                by_line.setdefault(line, []).append(name)
-        for line, modules in by_line.items():
-            step.event("switched_to_eval", modules, {"source": line})
+            switch = _Switch(switches.line_of(index.module(name)), _is_singled_out(name, index))
+            if switch != self._told.get(name, _Switch()):
+                self._told[name] = switch
+                news.setdefault(switch, []).append(name)
+        for switch, modules in news.items():
+            known = {key: value for key, value in switch._asdict().items() if value}
+            step.event("switched_to_eval", modules, known)

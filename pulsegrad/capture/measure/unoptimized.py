@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from pulsegrad._private.pytorch import own_parameters
+from pulsegrad._private.pytorch import is_view_of_trained, own_parameters
 from pulsegrad.capture.attribution.model_index import ModelIndex
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement
 from pulsegrad.capture.moments.step import Step
@@ -34,6 +34,11 @@ def _held(value: Any, depth: int = 0) -> Iterator[Tensor]:
             yield from _held(item, depth + 1)
 
 
+def _is_own_leaf(tensor: Tensor) -> bool:
+    """A view that was taken under ``no_grad`` raises if it is asked, once its base has changed."""
+    return not is_view_of_trained(tensor) and tensor.is_leaf
+
+
 def unregistered(model_index: ModelIndex) -> dict[int, tuple[str, Tensor]]:
     """Trainable tensors that the model's modules hold without registering, with their holders."""
     standard = vars(nn.Module()).keys()
@@ -42,7 +47,7 @@ def unregistered(model_index: ModelIndex) -> dict[int, tuple[str, Tensor]]:
         for name, module in model_index.modules()
         for key in vars(module).keys() - standard
         for tensor in _held(vars(module)[key])
-        if tensor.requires_grad and tensor.is_leaf and id(tensor) not in model_index.ids
+        if tensor.requires_grad and id(tensor) not in model_index.ids and _is_own_leaf(tensor)
     }
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from pulsegrad._private import pytorch
 from pulsegrad.capture.tensors.devices import kind_of
-from pulsegrad.capture.tensors.nested import map_if_possible, named_tensors
+from pulsegrad.capture.tensors.nested import holds, map_if_possible, named_tensors
 from pulsegrad.records import ModuleInfo
 
 
@@ -70,12 +71,8 @@ def is_computed(tensor: Tensor) -> bool:
     return tensor.requires_grad and (tensor.grad_fn is not None or hasattr(tensor, "had_graph"))
 
 
-def _has_graph(value: object) -> bool:
-    if type(value) is Tensor:
-        return value.requires_grad and not value.is_leaf
-    if value is None or isinstance(value, int | float | str):
-        return False
-    return any(_has_graph(tensor) for _, tensor in named_tensors(value))
+def _has_graph(tensor: Tensor) -> bool:
+    return tensor.requires_grad and not tensor.is_leaf
 
 
 def _as_leaf(tensor: Tensor) -> Tensor:
@@ -86,8 +83,9 @@ def _as_leaf(tensor: Tensor) -> Tensor:
     return leaf
 
 
-def _cut_loose(value: Any) -> Any:
-    return map_if_possible(_as_leaf, value) if _has_graph(value) else value
+def has_graph(args: Iterable[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether an argument of a call holds an autograd graph."""
+    return any(holds(_has_graph, value) for value in (*args, *kwargs.values()))
 
 
 class ModelCall(NamedTuple):
@@ -116,17 +114,27 @@ class ModelCall(NamedTuple):
         """Whether the model is on the meta device, where nothing is computed."""
         return kind_of(self.random_state.device) == "meta"
 
-    def has_graph(self) -> bool:
-        """Whether an argument holds an autograd graph."""
-        return any(map(_has_graph, (*self.args, *self.kwargs.values())))
-
     def cut_loose(self) -> ModelCall:
         """The same call, fit to be kept: no backward pass may come to free its arguments' graphs."""
-        if not self.has_graph():
+        if not has_graph(self.args, self.kwargs):
             return self
         with pytorch.hidden_from_modes():
-            kwargs = {name: _cut_loose(value) for name, value in self.kwargs.items()}
-            return self._replace(args=tuple(map(_cut_loose, self.args)), kwargs=kwargs)
+            return self._changed(_has_graph, _as_leaf)
+
+    def detached(self) -> ModelCall:
+        """The same call, with no argument that needs a gradient."""
+        return self._changed(attrgetter("requires_grad"), Tensor.detach)
+
+    def _changed(
+        self, test: Callable[[Tensor], bool], change: Callable[[Tensor], Tensor]
+    ) -> ModelCall:
+        """With ``change`` applied within each argument that holds a tensor which passes the test."""
+
+        def changed(value: Any) -> Any:
+            return map_if_possible(change, value) if holds(test, value) else value
+
+        kwargs = {name: changed(value) for name, value in self.kwargs.items()}
+        return self._replace(args=tuple(map(changed, self.args)), kwargs=kwargs)
 
     def arguments(self) -> dict[str, Any]:
         """All arguments, by their names in ``forward``, or by their place where it has none."""

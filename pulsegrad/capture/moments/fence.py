@@ -43,6 +43,11 @@ def effects_of(operator: Any) -> _Effects:
     return _Effects(writes, makes_new, communicates, schema.name in _BATCH_NORMS)
 
 
+def written_openly(effects: _Effects, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that an operator writes to, by its schema."""
+    return [args[i] if i < len(args) else kwargs.get(name) for i, name in effects.writes]
+
+
 def written_quietly(effects: _Effects, args: Any) -> list[Tensor]:
     """The running statistics that batch norm updates, of which its schema says nothing."""
     is_training = effects.is_batch_norm and args[5]
@@ -80,8 +85,7 @@ class Fence(pytorch.DispatchMode):  # type: ignore[misc]
             raise Refused("its forward pass communicates with other ranks")
         if pytorch.is_inside_backward():
             raise Refused("its forward pass runs a backward pass")
-        declared = [args[i] if i < len(args) else kwargs.get(name) for i, name in effects.writes]
-        for written in (*declared, *written_quietly(effects, args)):
+        for written in (*written_openly(effects, args, kwargs), *written_quietly(effects, args)):
             if not self._own.issuperset(map(pytorch.memory_id, _tensors(written))):
                 raise Refused("its forward pass writes to a weight, or to a tensor that it keeps")
         for argument in (*args, *kwargs.values()):

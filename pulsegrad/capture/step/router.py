@@ -8,30 +8,26 @@ import weakref
 from collections.abc import Mapping, Sequence, Set
 from typing import Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from pulsegrad._private.pytorch import graph_task, own_parameters, stepping_optimizer
+from pulsegrad._private.pytorch import graph_task, stepping_optimizer
 from pulsegrad._util.distributed import in_group
 from pulsegrad._util.globs import matches
 from pulsegrad.capture.attribution.backward_passes import BackwardPasses
 from pulsegrad.capture.attribution.model_search import Found, Survey, parameters_of
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView, related_ids
 from pulsegrad.capture.attribution.optimizers import TrackedOptimizer
-from pulsegrad.capture.measure.weight_updates import WeightFingerprint, WeightUpdates
 from pulsegrad.capture.moments.tap import Tap
 from pulsegrad.capture.step.callbacks import RunCallbacks
 from pulsegrad.capture.step.recorder import Hooks, StepRecorder
-from pulsegrad.capture.tensors.elements import pick
-from pulsegrad.capture.tensors.norms import NormPlans, local
+from pulsegrad.capture.step.starting_over import is_reinitialised, starts_over
+from pulsegrad.capture.tensors.norms import NormPlans
 from pulsegrad.records import Note
 
 _WATCH = "Add this line after building both: pug.watch(model, optimizer)"
 _SEARCH_SECONDS, _SEARCH_SHARE = 60.0, 0.1
 """Looking for new models may take this long, and this share of the time on top."""
-_SHORTEST_TRAINING = 50
-"""Test-time adaptation and federated clients restore a model and its optimizer more often."""
 _TOO_MANY = Note(
     "coverage",
     "models",
@@ -69,49 +65,6 @@ def _subtree(recorder: StepRecorder, ids: Set[int]) -> str:
     """The innermost module that holds all these parameters; empty for the whole model."""
     paths = [name.split(".") for key, name in recorder.model.index.owners.items() if key in ids]
     return ".".join(os.path.commonprefix(paths)) if paths else ""  # noqa: RUF071 (lists)
-
-
-def _elements_now(recorder: StepRecorder, fingerprint: WeightFingerprint) -> Tensor | None:
-    module = (
-        recorder.model.index.module(fingerprint.module)
-        if fingerprint.module in recorder.model.index.order
-        else None
-    )
-    largest = max(own_parameters(module), key=torch.numel, default=None) if module else None
-    if largest is None or not local(largest).numel():
-        return None
-    now = pick(largest.detach())
-    return now.float().cpu() if now.shape == fingerprint.after.shape else None
-
-
-def _reinitialised(recorder: StepRecorder) -> bool:
-    """Whether the weights are back at the run's start, or bear no likeness to those last seen."""
-    if not (fingerprints := recorder.measurements.get(WeightUpdates).fingerprints):
-        return False
-    first, last = fingerprints[0], fingerprints[-1]
-    if (now := _elements_now(recorder, last)) is None:
-        return False
-    start, then = first.before.float().cpu(), last.after.float().cpu()
-    if torch.equal(now, then):
-        return False
-    return torch.equal(now, start) or (
-        len(now) >= 32 and float(torch.cosine_similarity(now, then, dim=0)) < 0.3
-    )
-
-
-def _starts_over(recorder: StepRecorder, optimizer: Optimizer) -> bool:
-    """Whether a known optimizer begins another training, as in a further fold."""
-    if recorder.model.numbering.has_gone_back():
-        return True
-    member = recorder.model.optimizers.get(id(optimizer))
-    # A view has no state between its updates.
-    if (
-        member is None
-        or isinstance(optimizer, OptimizerView)
-        or not member.has_lost_state(optimizer)
-    ):
-        return False
-    return recorder.count + 1 - member.started_at >= _SHORTEST_TRAINING and _reinitialised(recorder)
 
 
 def _rightful(holders: Sequence[StepRecorder], ids: Set[int]) -> list[StepRecorder]:
@@ -207,7 +160,7 @@ class Router:
         """The recorders that an optimizer's steps go to."""
         known = self._routes.get(id(optimizer))
         if known is not None and known[0]() is optimizer:
-            if not (self.automatic and known[1] and _starts_over(known[1][0], optimizer)):
+            if not (self.automatic and known[1] and starts_over(known[1][0], optimizer)):
                 return known[1]
             for recorder in known[1]:
                 self._end(recorder)
@@ -343,7 +296,7 @@ class Router:
             if m.met and (key != id(optimizer) or not m.optimizer())
         ]
         again = any(not ids.isdisjoint(member.ids) for member in others)
-        if recorder.model.numbering.restarts(again) or (again and _reinitialised(recorder)):
+        if recorder.model.numbering.restarts(again) or (again and is_reinitialised(recorder)):
             self._end(recorder)
             return self._discover(optimizer)
         if again or recorder.model.sharding.pipeline:

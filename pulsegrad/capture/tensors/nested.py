@@ -62,6 +62,15 @@ def named_tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[
             yield from named_tensors(item, f"{name}.{key}" if name else str(key), depth + 1)
 
 
+def holds(test: Callable[[Tensor], bool], value: Any) -> bool:
+    """Whether a value is or contains a plain tensor that passes the test."""
+    if type(value) is Tensor:
+        return test(value) and is_plain(value)
+    if value is None or isinstance(value, int | float | str):
+        return False
+    return any(test(tensor) for _, tensor in named_tensors(value))
+
+
 def _like(table: dict[Any, Any], parts: dict[Any, Any]) -> dict[Any, Any]:
     """Another of this subclass of dict, made without its constructor, which may take anything."""
     base: Any = OrderedDict if isinstance(table, OrderedDict) else dict

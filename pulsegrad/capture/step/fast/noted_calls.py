@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from pulsegrad._private.pytorch import (
     compiled_call,
     graph_task,
-    hidden_from_modes,
     is_autocasting,
     is_tracing,
     is_transforming,
@@ -27,7 +26,7 @@ from pulsegrad.capture.incidents.kept_passes import (
 )
 from pulsegrad.capture.incidents.loss_code import LARGEST_KEPT
 from pulsegrad.capture.incidents.origins import Origins
-from pulsegrad.capture.moments.calls import ModelCall, RandomState, device_random_state
+from pulsegrad.capture.moments.calls import ModelCall, RandomState, device_random_state, has_graph
 from pulsegrad.capture.step.loop_skips import LoopSkips
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors.nested import is_plain
@@ -62,10 +61,9 @@ class NotedCalls:
         self._device_state = device_random_state(device)
         self._drops_graphs = device.type != "cpu"
         """An output's graph holds activations and weights, and a device has little room."""
-        self._modules: dict[int, weakref.ref[nn.Module]] = {}
-        """By id, the model or the parts of it whose calls the full path has shown to be plain."""
-        self._were_training: dict[int, bool] = {}
-        """The mode that each of those was in."""
+        self._modules: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
+        """By id, the model or the parts of it whose calls the full path has shown to be plain.
+        Each comes with whether it was in training mode then."""
         self._noted: dict[int, _Noted] = {}
         """By the module's id, in order."""
         self._end = 0
@@ -82,8 +80,9 @@ class NotedCalls:
             return False
         is_wrapped = call.compiled or call.autocast or "forward" in vars(call.module)
         if not is_wrapped and (not self._drops_graphs or _is_small(output)):
-            self._modules[id(call.module)] = call.reference
-            self._were_training.setdefault(id(call.module), call.module.training)
+            known = self._modules.get(id(call.module))
+            if known is None or known[0]() is not call.module:
+                self._modules[id(call.module)] = call.reference, call.module.training
         coming.add_call(call)
         return True
 
@@ -93,12 +92,12 @@ class NotedCalls:
         first = args[0] if args else next(iter(kwargs.values()), None)
         if (
             (known := self._modules.get(key := id(module))) is None
-            or known() is not module
+            or known[0]() is not module
             or key in self._noted
             or self._are_spent
             or not torch.is_grad_enabled()
             # A note holds its graph, and no backward pass may follow an evaluation.
-            or module.training is not self._were_training.get(key)
+            or module.training is not known[1]
             or type(first) is not Tensor
             or first.is_nested
             or first.is_inference()
@@ -125,7 +124,7 @@ class NotedCalls:
         self._end = end = sequence_number()
         origins = None
         if self._drops_graphs:
-            if first.requires_grad or len(args) + len(kwargs) > 1:
+            if (first.requires_grad or len(args) + len(kwargs) > 1) and has_graph(args, kwargs):
                 origins = Origins(args, kwargs, output, range(first_node, end))
             output = kept_outputs(output)
         self._noted[key] = begun, end, args, kwargs, known_version(first), origins, output
@@ -167,13 +166,11 @@ class NotedCalls:
         begun, last_node, args, kwargs, version, origins, output = note
         key, _, state, device_state, first_node = begun
         random_state = RandomState(state, self._device, device_state)
-        call = ModelCall(self._modules[key], args, kwargs, random_state, None, False)
-        nodes, loose = range(first_node, last_node), call.cut_loose()
-        if not isinstance(output, KeptOutputs):
-            origins = None if loose is call else Origins(args, kwargs, output, nodes)
-            with hidden_from_modes():
-                output = kept_outputs(output)
-        return KeptCall(loose, nodes, output, version, origins)
+        call = ModelCall(self._modules[key][0], args, kwargs, random_state, None, False)
+        nodes = range(first_node, last_node)
+        if isinstance(output, KeptOutputs):
+            return KeptCall(call.cut_loose(), nodes, output, version, origins)
+        return KeptCall.of(call, nodes, output, version)
 
     def close(self) -> None:
         """The fast path has ended. A call that is still running is told when it returns."""
