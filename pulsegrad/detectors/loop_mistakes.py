@@ -300,7 +300,7 @@ class OptimizerReset(Detector):
             signal="Exact: an optimizer that keeps state has none, though the step number, the "
             "scheduler or a like optimizer before it shows that training is under way.",
             look_alikes="A new optimizer with another learning rate is taken for a new phase, and "
-            "is `info`.",
+            "is `info`. One for weights that were resized is left alone.",
             remedy="Build the optimizer once, and restore it with optimizer.load_state_dict() when "
             "resuming.",
             symptoms=(

@@ -7,6 +7,7 @@ import tracemalloc
 from collections import OrderedDict
 from contextlib import nullcontext
 from types import ModuleType
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,7 +19,9 @@ from torch.nn.utils import parametrize
 import pulsegrad as pug
 from pulsegrad.capture.moments import python_state
 from pulsegrad.capture.moments.calls import ModelCall, RandomState
+from pulsegrad.capture.moments.python_state import _Keeper
 from pulsegrad.capture.moments.rerun import leaving_no_trace
+from tests.capture.frameworks import trainer_arguments
 from tests.helpers import batch, mlp
 
 HABITS = {}
@@ -191,6 +194,60 @@ def test_training_is_as_it_would_be_unwatched(name, device, compiled, alone):
     bare = fit(name, device, compiled)
     with pug.init(sample_every=1):
         assert fit(name, device, compiled) == bare
+    assert [note for note in pug.load().run.notes if note.topic == "failure"] == []
+
+
+def under_trainer(model, rows):
+    from transformers import Trainer
+
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = model
+
+        def forward(self, x, labels):
+            return {"loss": F.cross_entropy(self.net(x), labels)}
+
+    data = [{"x": x, "labels": y} for x, y in rows]
+    Trainer(Classifier(), trainer_arguments(), train_dataset=data).train()
+
+
+def under_lightning(model, rows):
+    import lightning
+
+    class Classifier(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = model
+
+        def training_step(self, data):
+            return F.cross_entropy(self.net(data[0]), data[1])
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True)
+    trainer.fit(Classifier(), torch.utils.data.DataLoader(rows, batch_size=4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fit", [under_trainer, under_lightning])
+def test_all_habits_at_once_in_a_trainer(fit, alone):
+    def outcome():
+        torch.manual_seed(0)
+        model = Net()
+        keeps, reads = zip(*(make(model) for make in HABITS.values()), strict=True)
+        model.habit = lambda hidden: [keep(hidden) for keep in keeps]
+        fit(model, list(zip(*batch(48), strict=True)))
+        return [weight.tolist() for weight in model.parameters()], [read() for read in reads]
+
+    bare = outcome()
+    with (
+        pug.init(sample_every=1),
+        mock.patch.object(python_state, "_Keeper", wraps=_Keeper) as used,
+    ):
+        assert outcome() == bare
+    assert used.called
     assert [note for note in pug.load().run.notes if note.topic == "failure"] == []
 
 

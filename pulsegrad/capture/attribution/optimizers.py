@@ -7,6 +7,7 @@ from collections.abc import Set
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView, related_ids
@@ -14,6 +15,12 @@ from pulsegrad.capture.attribution.step_numbers import states
 from pulsegrad.capture.tensors.norms import scalar
 
 _GROUP_STATS = [f"lr_group_{index}" for index in range(32)]
+
+
+def _count_elements(optimizer: Optimizer) -> int:
+    """None are counted behind a view, whose tensors are empty between updates."""
+    groups = () if isinstance(optimizer, OptimizerView) else optimizer.param_groups
+    return sum(p.numel() for group in groups for p in group["params"] if not is_lazy(p))
 
 
 class TrackedOptimizer:
@@ -25,6 +32,7 @@ class TrackedOptimizer:
         self.type = type(optimizer).__name__
         self.ids: Set[int] = related_ids(optimizer)
         """Its parameters. For a view, the model's own and all that stands for them."""
+        self._elements = _count_elements(optimizer)
         self.planned: Set[int] = frozenset()
         """The tensors that were read at its latest update."""
         self.counted: Set[int] | None = None
@@ -45,6 +53,11 @@ class TrackedOptimizer:
     def meet(self, replaces: bool) -> None:
         """Its ``step`` is called for the first time."""
         self.met, self.replaces = True, replaces
+
+    def could_inherit_from(self, other: TrackedOptimizer) -> bool:
+        """Whether another optimizer's state would fit it. It would not once a weight is resized."""
+        is_alike = (self.type, self.ids, self._elements) == (other.type, other.ids, other._elements)
+        return other.started and is_alike
 
     def count(self, ids: Set[int]) -> None:
         """Set the parameters whose gradients this rank reads."""

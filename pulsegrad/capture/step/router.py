@@ -348,9 +348,7 @@ class Router:
         }
         survey = self._survey(optimizer) if rivals else None
         member = recorder.expect(optimizer, survey and survey.scheduler(optimizer))
-        member.meet(
-            any(m.started and m.type == member.type and m.ids == ids for m in rivals.values())
-        )
+        member.meet(any(map(member.could_inherit_from, rivals.values())))
         for key, rival in rivals.items():
             if key != id(optimizer) and (rival.optimizer() is None or not rival.met):
                 recorder.model.forget(key)
