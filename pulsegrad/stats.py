@@ -106,6 +106,8 @@ EVENTS = {
         "to `loss_before`, with its `loss_noise` and `loss_high`. Its `validation` loss was `best` at "
         "`best_step`. Of the modules that had `moved`, these are back at their first weight norm."
     ),
+    "weights_at_start": "A `hash` of a few weights before the first update, with `steps_done` so far.",
+    "weights_saved": "The same, when the loop called `torch.save`. Resumed runs are linked by these.",
     "short_batch": "The loss averaged over only a `share` of the usual number of terms.",
     "double_softmax": "Cross-entropy was given the output of a softmax.",
     "loss_broadcast": "An element-wise loss paired each of `size` outputs with every target.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _sitebuiltins
 import _thread
 import atexit
 import ctypes
@@ -21,6 +22,8 @@ from operator import attrgetter, gt, methodcaller
 from types import FrameType
 from typing import Any
 
+Quitter = _sitebuiltins.Quitter
+"""The class of the built-in ``exit`` and ``quit``."""
 _callbacks: list[Callable[[bool], None]] = []
 _registered: list[bool] = []
 

@@ -189,6 +189,10 @@ def compiled_forward() -> bool:
     return False
 
 
+SAVE = torch.serialization, "_save"
+"""What ``torch.save`` calls. Wrapping that itself would keep it from being sent to a worker."""
+
+
 def is_view_of_trained(tensor: Tensor) -> bool:
     """Whether it is a view of a tensor that needs a gradient."""
     return tensor._base is not None and tensor._base.requires_grad

@@ -15,12 +15,19 @@ _NETRC_FINDERS = (
 )
 
 
-def before_finish(run: Any, callback: Callable[[], None]) -> bool:
-    """Have ``run.finish()`` call back while logging still works. False if this client cannot."""
+def before_finish(run: Any, callback: Callable[[int | None], None]) -> bool:
+    """Have ``run.finish()`` call back with its exit code, while logging still works.
+
+    False if this client cannot.
+    """
+
+    def hook() -> None:
+        callback(sys._getframe(1).f_locals.get("exit_code"))
+
     try:
         from wandb.sdk.wandb_run import TeardownHook, TeardownStage
 
-        run._teardown_hooks.append(TeardownHook(callback, TeardownStage.EARLY))
+        run._teardown_hooks.append(TeardownHook(hook, TeardownStage.EARLY))
     except (ImportError, AttributeError):
         return False
     return True
@@ -39,10 +46,10 @@ def is_finished(run: Any) -> bool:
     return bool(getattr(run, "_is_finished", False))
 
 
-def latest_run() -> Any:
-    """The newest unfinished run. One made with ``reinit="create_new"`` is not in ``wandb.run``."""
+def open_runs() -> list[Any]:
+    """The unfinished runs, oldest first. One made with ``reinit="create_new"`` is not in ``wandb.run``."""
     setup = getattr(sys.modules.get("wandb.sdk.wandb_setup"), "_singleton", None)
-    return getattr(setup, "most_recent_active_run", None)
+    return list(getattr(setup, "_active_runs", ()))
 
 
 @contextmanager

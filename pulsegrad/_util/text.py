@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from pulsegrad._util.secrets import scrub
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_FRAMES = re.compile(r"(?m)^(?:Original )?Traceback \(most recent call last\):\n(?: .*\n)*")
 
 
 def plain(text: object) -> str:
@@ -67,10 +68,15 @@ def hint(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known)}." if known else "There are none to choose from."
 
 
+def _without_frames(message: str) -> str:
+    """A worker's error comes with its traceback as text, which would crowd out the cause."""
+    return _FRAMES.sub("", message)
+
+
 def describe(error: BaseException) -> str:
     """An exception on one line, without credentials."""
     try:
-        message = " ".join(scrub(str(error)[:20_000]).split())
+        message = " ".join(scrub(_without_frames(str(error)[:20_000])).split())
     except Exception:
         message = ""
     return f"{type(error).__name__}: {message[:500]}" if message else type(error).__name__

@@ -58,7 +58,7 @@ def _health_column(healths: Sequence[str]) -> Column:
     return Column("HEALTH", [(health, STYLES[health]) for health in healths])
 
 
-def _trouble(finding: Finding | None, error: str | None = None) -> str:
+def _trouble(finding: Finding | None, error: str | None) -> str:
     return finding.title if finding else error or ""
 
 
@@ -214,7 +214,7 @@ def _side_by_side(table: Comparison, sorted_by: str | None) -> list[Text]:
         columns.append(Column("STATUS", [(row.status.value, "") for row in rows]))
     columns.append(Column("STARTED", [(moment(row.started, short=True), "") for row in rows]))
     columns.append(_health_column([row.health for row in rows]))
-    columns.append(_finding_column([_trouble(row.worst_finding) for row in rows]))
+    columns.append(_finding_column([_trouble(row.worst_finding, row.error) for row in rows]))
 
     lines = folded(Column("ID", [(row.id, "") for row in rows]), columns, _width())
     if hidden := [n for n in (*table.settings, *table.metrics) if n not in (*settings, *metrics)]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dis
 import os
 import sys
 import threading
@@ -14,44 +15,25 @@ from typing import Any, NoReturn
 
 import torch
 
-from pulsegrad._private.python import child_exit_code, when_child_ends
+from pulsegrad._private.python import Quitter, child_exit_code, when_child_ends
 from pulsegrad._util.patching import swap
 from pulsegrad._util.secrets import scrub
 from pulsegrad._util.text import describe
-from pulsegrad.records import Status
 from pulsegrad.store import evidence, paths
-
-Ending = tuple[Status, str | None]
-
-
-def judge(error: BaseException | None) -> Ending:
-    """The status of a run that this exception ends."""
-    if isinstance(error, SystemExit):
-        if isinstance(error.__context__, KeyboardInterrupt):  # Lightning turns Ctrl-C into this.
-            return Status.INTERRUPTED, "KeyboardInterrupt"
-        if error.code in (0, None):
-            return Status.COMPLETED, None
-        code = (
-            f"exit code {error.code}"
-            if isinstance(error.code, int)
-            else scrub(f"exit: {error.code}")
-        )
-        return (
-            Status.CRASHED,
-            f"{code} after {describe(error.__context__)}" if error.__context__ else code,
-        )
-    if isinstance(error, KeyboardInterrupt):
-        return Status.INTERRUPTED, "KeyboardInterrupt"
-    if any(cls.__name__ == "TrialPruned" for cls in type(error).__mro__):
-        return Status.INTERRUPTED, "pruned by Optuna"
-    return (Status.COMPLETED, None) if error is None else (Status.CRASHED, describe(error))
 
 
 def _reached_the_top(error: BaseException | None) -> bool:
     trace = error.__traceback__ if error else None
-    if trace is None or trace.tb_frame.f_back is not None:
-        return False
-    return not isinstance(error, SystemExit) or trace.tb_frame.f_lasti == trace.tb_lasti
+    return trace is not None and trace.tb_frame.f_back is None
+
+
+def _was_swallowed(error: SystemExit) -> bool:
+    """Its traceback may end at the last frame that caught it, so see whether that one raised it on."""
+    if (trace := error.__traceback__) is None:
+        return True
+    frame = trace.tb_frame
+    last = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return frame.f_lasti != trace.tb_lasti and last not in ("RERAISE", "RAISE_VARARGS")
 
 
 class Endings:
@@ -66,14 +48,17 @@ class Endings:
         """The latest ``sys.exit``, or what ended the training thread. A step clears it."""
         self.thread: int | None = None
         self._earlier = getattr(sys, "last_value", None)
-        original, hook = sys.exit, threading.excepthook
+        hook = threading.excepthook
 
-        def leave(*code: Any) -> NoReturn:
-            try:
-                original(*code)
-            except SystemExit as error:
-                self.error = error
-                raise
+        def noted(original: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+            def leave(*args: Any, **kwargs: Any) -> NoReturn:
+                try:
+                    original(*args, **kwargs)
+                except SystemExit as error:
+                    self.error = error
+                    raise
+
+            return leave
 
         def thread_failed(args: Any) -> None:
             if args.thread and args.thread.ident == self.thread:
@@ -84,7 +69,8 @@ class Endings:
             self.error = error or self.error
 
         undo.callback(when_child_ends(child_ends))
-        swap(undo, sys, "exit", leave)
+        swap(undo, sys, "exit", noted(sys.exit))
+        swap(undo, Quitter, "__call__", noted(Quitter.__call__))
         swap(undo, threading, "excepthook", thread_failed)
 
     def cause(self) -> BaseException | None:
@@ -94,11 +80,8 @@ class Endings:
             return last
         if code := child_exit_code():
             return self.error or SystemExit(code)
-        return (
-            self.error
-            if not isinstance(self.error, SystemExit) or _reached_the_top(self.error)
-            else None
-        )
+        is_over = isinstance(self.error, SystemExit) and _was_swallowed(self.error)
+        return None if is_over else self.error
 
 
 def watch_sudden_exits(

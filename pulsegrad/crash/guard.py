@@ -21,13 +21,14 @@ from pulsegrad._private.python import is_importing_for_spawn
 from pulsegrad._util.text import describe
 from pulsegrad.config.settings import Settings
 from pulsegrad.crash import exits
-from pulsegrad.crash.exits import Ending, Endings
+from pulsegrad.crash.exits import Endings
 from pulsegrad.crash.signals.fatal import Fatal
 from pulsegrad.crash.signals.handlers import on_main_thread
 from pulsegrad.crash.signals.sigterm import Sigterm
 from pulsegrad.crash.stall import Stall
 from pulsegrad.crash.trace.rolling_profiler import Rolling
 from pulsegrad.crash.trace.saver import TraceSaver
+from pulsegrad.endings import Ending, ending_of
 from pulsegrad.records import Finding, Note, Status
 from pulsegrad.store import evidence, paths
 from pulsegrad.store.liveness import Heartbeat
@@ -323,7 +324,7 @@ class Guard:
 
     def ending_by(self, error: BaseException | None) -> Ending:
         """How this exception, or none, ends a run. It saves the evidence."""
-        status, why = exits.judge(error)
+        status, why = ending_of(error)
         if not (self._folder and self._traces):
             return status, why
         if self._stall.open and self._step != self._stall.open.step:

@@ -338,12 +338,14 @@ class OptimizerReset(Detector):
             if not resumed and not data.get("replaces"):
                 continue
             done = max(event.step - 1, scheduled)
+            # A scheduler may count epochs.
+            counter = "training" if done == event.step - 1 else "its scheduler"
             yield Finding(
                 self.name,
                 "warning" if resumed or self._keeps_the_rate(rates, event.step) else "info",
                 event.step,
                 f"{data.get('type', 'The optimizer')} began with empty state after "
-                f"{count(int(done), 'step')} of training.",
+                f"{count(int(done), 'step')} of {counter}.",
                 evidence={"steps_done": done},
                 stat="loss",
             )

@@ -193,7 +193,7 @@ class SchedulerOutOfStep(Detector):
         else:
             is_fresh = began["first_count"] <= max(1, began.get("passes", 1)) * (pace >= 1)
             is_wrong = jumps or (done and began["type"] in _SHAPED_BY_COUNT)
-            is_restart = is_fresh and is_wrong and (done * pace >= 2 if done else pace >= 1)
+            is_restart = is_fresh and is_wrong and (done * pace >= 1 if done else pace >= 1)
             story = f"{began['type']} began again at {int(began['first_count'])}"
         if not is_restart:
             return None

@@ -45,6 +45,7 @@ class Feed:
         self._lock = threading.RLock()
         self._bindings: Bindings = {}
         self._started: set[SinkWorker] = set()
+        self._behind: set[SinkWorker] = set()
         self._told: dict[str, Finding] = {}
         self._notes: dict[tuple[str, str], Note] = {}
         self._lost: dict[str, int] = {}
@@ -128,6 +129,11 @@ class Feed:
                         )
                     notes += (note := Note("failure", f"delivery to {worker.name}", text),)
                     self._services.say_once(note)
+                    self._behind.add(worker)
+                elif worker.on and worker in self._behind and self.run.status is Status.RUNNING:
+                    self._behind.discard(worker)
+                    text = f"sink {worker.name} has caught up"
+                    self._services.say_once(Note("coverage", f"delivery to {worker.name}", text))
             self.run = replace(self.run, notes=notes, **changes)
 
     def add_config(self, values: Mapping[str, Any], is_observed: bool = False) -> None:

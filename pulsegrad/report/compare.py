@@ -40,6 +40,8 @@ class Row:
     settings: dict[str, ConfigValue]
     """Only those in which the runs differ."""
     metrics: dict[str, Metric]
+    error: str | None = None
+    """Why it ended, unless it completed."""
 
     def flat(self) -> dict[str, Any]:
         """One plain value for each column, for ``pandas.DataFrame`` and for sorting."""
@@ -160,6 +162,7 @@ def compare(runs: Sequence[StoredRun]) -> Comparison:
                 worst_finding(verdict),
                 {name: own.get(name) for name in varied},
                 {n: measure(n, stored.series(n), job_steps(run)) for n in names if n in known},
+                run.error,
             )
         )
     return Comparison(rows, varied, {name: goal_of(name) for name in names})

@@ -16,6 +16,7 @@ from pulsegrad.store.history import whole
 from pulsegrad.store.reader import StoredRun
 
 _SETTINGS_IN_LABEL = 3
+_LONGEST_ERROR = 60
 _SETTINGS_BEFORE_METRICS = 6
 
 
@@ -39,7 +40,8 @@ def _cells(table: Comparison, row: Row) -> list[tuple[tuple[str, str], str]]:
     cells = [(("Run", "min"), _cell(name, row.name))]
     cells += _settings(row, table.settings[:_SETTINGS_BEFORE_METRICS]).items()
     worst = row.worst_finding
-    said = f'<span title="{text(row.verdict)}">{text(worst.title if worst else "")}</span>'
+    trouble = worst.title if worst else (row.error or "")[:_LONGEST_ERROR]
+    said = f'<span title="{text(row.verdict)}">{text(trouble)}</span>'
     cells.append(
         (("Health", "min"), _cell(f"{badge(row.health)} {said}", HEALTHS.index(row.health)))
     )

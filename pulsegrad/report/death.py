@@ -188,8 +188,11 @@ def describe(run: Run) -> Death | None:
     operations = _operations(Path(found["trace"])) if "trace" in found else ((), ())
     if folder and not _is_of_the_end(folder):
         operations = (), operations[1]
+    how += f": {run.error}" if run.error else ""
+    if run.status is Status.KILLED:
+        how += ". A signal that nothing handles, such as SIGHUP or SIGUSR1, leaves no word either"
     return Death(
-        f"{how}: {run.error}" if run.error else how,
+        how,
         _place(_training_stack(folder)) if folder else "",
         *laggard,
         *operations,

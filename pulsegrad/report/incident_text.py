@@ -70,7 +70,7 @@ _STORIES = {
         "Check how that buffer or constant is made, and any code that writes to it.",
     ),
     "elsewhere": (
-        "The gradients are not finite, though rank {rank}'s loss was. No rank has found the origin",
+        "The gradients are not finite, though rank {rank}'s loss was. No rank has reported the origin so far",
         "`pug incident` has what the ranks kept of this step.",
     ),
     "unobserved": (

@@ -25,7 +25,8 @@ from pulsegrad.capture.windows.fetch import Fetcher
 from pulsegrad.capture.windows.totals import StepTotals
 from pulsegrad.config.settings import Settings
 from pulsegrad.crash import Guard
-from pulsegrad.crash.exits import Ending, judge, write_traceback
+from pulsegrad.crash.exits import write_traceback
+from pulsegrad.endings import Ending, ending_of
 from pulsegrad.errors import StoreError
 from pulsegrad.parts import Probe
 from pulsegrad.pipeline.feed import Bindings, Feed
@@ -342,7 +343,7 @@ class LiveRun:
 
     def pause(self, error: BaseException | None) -> None:
         """Its cell or trial has ended so. That is its ending too, unless it takes another step."""
-        ending = judge(error)
+        ending = ending_of(error)
         self.lifetime.pause = time.monotonic(), ending
         if error is not None and ending[0] is not Status.COMPLETED:
             self.keep_traceback(error)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from pulsegrad.capture.attribution.model_index import unwrapped
-from pulsegrad.crash.exits import Ending
+from pulsegrad.endings import Ending
 from pulsegrad.records import Status
 from pulsegrad.session.bridge import Inbox
 from pulsegrad.session.call_stack import CallStack

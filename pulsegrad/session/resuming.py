@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ import numpy as np
 from pulsegrad._util.metric_names import main_validation_losses
 from pulsegrad.config.check_plan import TAG
 from pulsegrad.config.settings import Settings
-from pulsegrad.crash.exits import Ending
+from pulsegrad.endings import Ending
 from pulsegrad.errors import SettingsError, StoreError
 from pulsegrad.pipeline.feed import Bindings
 from pulsegrad.records import Finding, JobPart, ModelInfo, Run, Status
@@ -138,6 +139,7 @@ class Seam:
         starts = [event for event in window.events if event.name == "optimizer_started"]
         self._has_state = any(event.data.get("state_steps") for event in starts)
         self._is_from_scratch = any(event.data.get("from_scratch") for event in starts)
+        self._hashes = [e.data["hash"] for e in window.events if e.name == "weights_at_start"]
         self._weights = window.samples[0].modules("weight_norm") if window.samples else {}
 
     @property
@@ -154,8 +156,7 @@ class Seam:
         if earlier is None:
             return None
         other = earlier.run
-        # Where the numbering starts again, the checkpoint's step is not known.
-        kept = self._first - 1 or other.last_step
+        kept = self._kept(earlier)
         stored = Status.KILLED if self._is_silent(other) else other.status, other.error
         status, error = endings.get(other.id, stored)
         own = JobPart(
@@ -166,14 +167,34 @@ class Seam:
             started=other.started,
             first_step=other.first_step,
             last_step=other.last_step,
-            kept=other.last_step,
+            kept=min(other.last_step, kept),
         )
-        parts = tuple(replace(part, kept=min(part.kept, kept)) for part in (*other.earlier, own))
+        # Where the numbering starts again, one part's steps say nothing of another's.
+        limit = self._first - 1 or math.inf
+        parts = (*(replace(p, kept=int(min(p.kept, limit))) for p in other.earlier), own)
         findings = carry_over(other, earlier.findings, kept)
         is_renamed = (
             not named and other.name != self._run.name and not self._shares_tracker(other.dir)
         )
         return Link(parts, findings, self._event(whole(earlier), kept, is_renamed))
+
+    def _step_with_our_weights(self, stored: StoredRun, event: str) -> int | None:
+        """The last step at which such an event of that run shows the weights that we begin with."""
+        steps = [
+            e.data["steps_done"] for e in stored.events(event) if e.data["hash"] in self._hashes
+        ]
+        return int(steps[-1]) if steps else None
+
+    def _kept(self, stored: StoredRun) -> int:
+        """The checkpoint's step. If nothing tells it, that is taken to be the run's last."""
+        if self._first > 1:
+            return self._first - 1
+        return self._step_with_our_weights(stored, "weights_saved") or stored.run.last_step
+
+    def _has_our_checkpoint(self, stored: StoredRun) -> bool:
+        """Whether it saved that, or is an earlier attempt to go on from it."""
+        events = ["weights_saved", "weights_at_start"] if self._first > 1 else ["weights_saved"]
+        return any(self._step_with_our_weights(stored, event) for event in events)
 
     def _shares_tracker(self, folder: Path | None) -> bool:
         return any(folder and (folder / marker).exists() for marker in self._markers)
@@ -232,7 +253,7 @@ class Seam:
                 return None
         ours, theirs = settings_of(run), settings_of(other)
         differences = sum(ours[key] != theirs[key] for key in ours.keys() & theirs.keys())
-        _, norms = _norms(whole(stored), self._first - 1 or other.last_step)
+        _, norms = _norms(whole(stored), self._kept(stored))
         gaps = [
             abs(norm - self._weights[name]) / max(norm, self._weights[name], 1e-12)
             for name, norm in norms.items()
@@ -243,7 +264,8 @@ class Seam:
         origin = other.earlier[0].first_step if other.earlier else other.first_step
         if origin > 1 and not (fits or shares_tracker or self._has_state):
             return None
-        return shares_tracker, other.name == run.name, -differences, fits, other.started
+        is_exact, is_namesake = self._has_our_checkpoint(stored), other.name == run.name
+        return shares_tracker, is_exact, is_namesake, -differences, fits, other.started
 
     def _event(self, job: StoredRun, kept: int, is_renamed: bool) -> Event:
         data: dict[str, str | float] = {"run": job.run.id, "from_step": kept}

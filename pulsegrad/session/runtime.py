@@ -24,7 +24,7 @@ from pulsegrad.capture.attribution.sharding import rank_and_size
 from pulsegrad.capture.intercept.dispatcher import Dispatcher
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.config.settings import Settings
-from pulsegrad.crash.exits import Ending, judge
+from pulsegrad.endings import Ending, ending_of
 from pulsegrad.integrations import BUILT_IN
 from pulsegrad.parts import Integration
 from pulsegrad.pipeline.services import SharedServices
@@ -361,7 +361,7 @@ class Runtime:
 
     def _blame(self, recordings: Sequence[LiveRun], error: BaseException | None) -> Ending:
         """The ending of runs that stop while others go on. Each keeps its own evidence."""
-        ending = judge(error)
+        ending = ending_of(error)
         if error is not None and ending[0] is not Status.COMPLETED:
             for recording in filter(self._is_current, recordings):
                 recording.keep_traceback(error)

@@ -17,7 +17,7 @@ from typing import Any
 
 from pulsegrad._private.runners import Runner, innermost_runner
 from pulsegrad.config.settings import Settings
-from pulsegrad.crash.exits import Ending
+from pulsegrad.endings import Ending
 from pulsegrad.records import Status
 from pulsegrad.session.call_stack import CallStack
 

@@ -149,14 +149,14 @@ def _histogram(item: Histogram) -> dict[str, Any]:
     }
 
 
-def _users_directory() -> str | None:
-    """The newest open writer's, leaving aside those for evaluation and for ``add_scalars``."""
+def _users_directories() -> list[str]:
+    """Those of open writers, oldest first, leaving aside any for evaluation or ``add_scalars``."""
     found = [folder for folder in open_directories() if not _OUR_REMOTE.search(folder)]
     tops = [
         folder for folder in found if not any(folder.startswith(f"{other}/") for other in found)
     ]
     training = [folder for folder in tops if not _FOR_EVALUATION.search(folder)]
-    return (training or tops)[-1] if tops else None
+    return training or tops
 
 
 class TensorBoardSink(TrackerSink):
@@ -179,6 +179,7 @@ class TensorBoardSink(TrackerSink):
         self._given = None if log_dir is None else _absolute(os.path.expanduser(log_dir))
         self._default = os.path.abspath("runs")
         self._found: dict[str, tuple[float, int, str | None]] = {}
+        self._known_writers: set[str] = set()
 
     @classmethod
     def in_use(cls) -> bool:
@@ -191,10 +192,18 @@ class TensorBoardSink(TrackerSink):
         # Each writer has a thread.
         if threads != (threads := threading.active_count()) or time.monotonic() > due:
             loggers = [x for x in getattr(trainer, "loggers", ()) if _is_tensorboard(x)]
-            latest = (folder or loggers[0].log_dir) if loggers else _users_directory()
+            latest = (folder or loggers[0].log_dir) if loggers else self._choose()
             folder = _absolute(latest) if latest else folder
             self._found[run.id] = time.monotonic() + _LOOK_SECONDS, threads, folder
         return folder
+
+    def _choose(self) -> str | None:
+        """The newest. Writers of earlier trainings are often left open, so they raise no doubt."""
+        found = _users_directories()
+        if len(set(found) - self._known_writers) > 1:
+            self.say_guessed(found[-1], "TensorBoard writer")
+        self._known_writers = set(found)
+        return found[-1] if found else None
 
     def _own(self, run: Run) -> str:
         return os.path.join(self._default, f"{Names()(run.name)}-{run.id}")

@@ -9,8 +9,9 @@ from __future__ import annotations
 import netrc
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,6 +19,7 @@ from urllib.parse import urlsplit
 from pulsegrad._private import wandb as private
 from pulsegrad._util.console import say
 from pulsegrad._util.text import encodable
+from pulsegrad.endings import Ending, ending_of
 from pulsegrad.errors import SettingsError
 from pulsegrad.records import Finding, Run, Severity, Status
 from pulsegrad.report import death, markdown
@@ -33,6 +35,7 @@ _ANSWER_SECONDS, _START_SECONDS, _UPLOAD_SECONDS = 4.0, 30.0, 7.0
 """W&B's own exit handler waits for our runs too, so they need limits of their own."""
 _RARELY = 1000
 _BATCH = 100
+_HISTOGRAM = ("_type", "values", "bins")
 
 
 def _logged_in(settings: Any) -> bool:
@@ -77,6 +80,17 @@ def _headline(prefix: str, verdict: Verdict) -> dict[str, str]:
     }
 
 
+def _ending_at_finish(exit_code: int | None) -> Ending:
+    """What a call of ``finish()`` on this thread says of the training that it has tracked."""
+    error = sys.exception()
+    status, why = ending_of(error or SystemExit(exit_code))
+    if status is Status.COMPLETED:
+        return Status.RUNNING, None
+    if status is Status.CRASHED and not exit_code:  # The loop may catch it, as for early stopping.
+        return Status.ENDED, f"W&B's run was finished during {why}"
+    return status, why
+
+
 class _Run(Destination):
     """Writes findings and the report to a W&B run. Its subclasses differ in how points are sent."""
 
@@ -98,10 +112,12 @@ class _Run(Destination):
         if (x := f"{self._prefix}/{name}") not in self._defined:
             self._target.define_metric(x, hidden=True, summary="none")
         # By exact name, since a pattern would lose at random to the "*" that trainers define.
-        for key in content.keys() - self._defined:
+        # Such a pattern also matches a histogram's parts, and would repeat the user's step metric.
+        keys = {*content, *(f"{key}.{part}" for key in row.histograms for part in _HISTOGRAM)}
+        for key in keys - self._defined:
             summary = None if key.startswith(f"{self._prefix}/") else "none"
             self._target.define_metric(key, step_metric=x, step_sync=False, summary=summary)
-        self._defined |= {x, *content}
+        self._defined |= {x, *keys}
         return content | {x: axis(run, row.step)}
 
     def status(self, run: Run, verdict: Verdict, overall: Verdict) -> None:
@@ -173,7 +189,9 @@ class _Own(_Run):
 class _Guest(_Run):
     """The user's W&B run. Points are added to their next row, or go to a companion run."""
 
-    def __init__(self, *arguments: Any, closing: set[int], companion: _Own | None) -> None:
+    def __init__(
+        self, *arguments: Any, closing: Mapping[int, Ending], companion: _Own | None
+    ) -> None:
         super().__init__(*arguments)
         self._closing, self._companion = closing, companion
         self._pulse = {f"{self._prefix}/{stat}" for stat in RUN_PULSE}
@@ -182,6 +200,8 @@ class _Guest(_Run):
         self._axes: dict[str, str] = {}
         self._their_step: int | None = None
         self._our_step = 0
+        self._trouble_step = 0
+        """The step at which the latest warning began. The charts must reach it."""
         self._told = False
 
     @property
@@ -191,6 +211,18 @@ class _Guest(_Run):
     @property
     def closing(self) -> bool:  # type: ignore[override]
         return id(self._target) in self._closing
+
+    def as_seen(self, run: Run) -> Run:
+        """Nothing can be written once the user's run has finished, which is before ours ends."""
+        status, error = self._closing.get(id(self._target), (Status.RUNNING, None))
+        if run.status is not Status.RUNNING or status is Status.RUNNING:
+            return run
+        return replace(run, status=status, error=error)
+
+    def status(self, run: Run, verdict: Verdict, overall: Verdict) -> None:
+        steps = [f.step for f in verdict.headlines if f.severity is not Severity.INFO]
+        self._trouble_step = max(steps, default=0)
+        super().status(run, verdict, overall)
 
     def _hold(self, row: Row) -> None:
         sampled = row.histograms or any(not k.startswith(f"{self._prefix}/") for k in row.values)
@@ -210,23 +242,32 @@ class _Guest(_Run):
     def points(self, run: Run, rows: list[Row], urgent: bool) -> None:
         if self._companion:
             self._companion.points(run, rows, urgent)
-        elif rows:
-            for row in rows:
-                self._hold(row)
-            rows.clear()
-            # After the user's last row, one of ours would be left over as an extra step of theirs.
-            if self._their_step is None or not (self.closing or run.status is not Status.RUNNING):
-                self._join_row(run)
+            return
+        has_news = bool(rows)
+        for row in rows:
+            self._hold(row)
+        rows.clear()
+        is_ending = self.closing or run.status is not Status.RUNNING
+        # After the user's last row, one of ours would be left over as an extra step of theirs.
+        if has_news and (self._their_step is None or not is_ending):
+            self._join_row(run)
+        if is_ending and self._waiting and self._our_step < self._trouble_step:
+            self._send(run)
+
+    def _send(self, run: Run) -> None:
+        content: dict[str, Any] = {}
+        for name, row in self._waiting.items():
+            content |= self._content(run, row, name)
+        self._target.log(content, commit=False)
+        self._our_step = max((row.step for row in self._waiting.values()), default=run.last_step)
+        self._waiting = {}
 
     def _join_row(self, run: Run) -> None:
         # A shared run has no step to read, so there the latest points before each row win.
         shared = self._target.settings.mode == "shared"
         if (step := run.last_step if shared else self._target.step) != self._their_step:
-            content: dict[str, Any] = {}
-            for name, row in self._waiting.items():
-                content |= self._content(run, row, name)
-            self._target.log(content, commit=False)
-            self._their_step, self._our_step, self._waiting = step, run.last_step, {}
+            self._send(run)
+            self._their_step = step
         elif run.last_step - self._our_step > _RARELY and not self._told:
             self._told = True
             say("W&B charts get one point for each of your own log calls. For more, set "
@@ -265,7 +306,8 @@ class WandbSink(TrackerSink):
         self._companion, self._project = companion, project
         self._alerts = alerts and Severity(alerts)
         self._hooked: dict[str, Any] = {}
-        self._closing: set[int] = set()
+        self._closing: dict[int, Ending] = {}
+        """By the id of each W&B run that is being finished, how its training ended."""
 
     @classmethod
     def in_use(cls) -> bool:
@@ -275,19 +317,28 @@ class WandbSink(TrackerSink):
         return binding.id, binding.start_time
 
     def pulsegrad_bind(self, run: Run, flush: Callable[[float], bool]) -> object:
-        target = self._wandb.run or private.latest_run()
+        target = self._wandb.run or self._choose(run)
         if target is not None and self._hooked.get(run.id) is not target:
             self._hooked[run.id] = target
 
-            def drain() -> None:
-                self._closing.add(id(target))
+            def drain(exit_code: int | None) -> None:
                 with suppress(Exception):  # It would abort the user's finish().
+                    self._closing[id(target)] = _ending_at_finish(exit_code)
                     flush(_FINISH_SECONDS)
 
-            self._closing.discard(id(target))
+            self._closing.pop(id(target), None)
             if not private.before_finish(target, drain) and not target.disabled:
                 say("this W&B client gives no word before finish(): call session.flush() first.")
         return target
+
+    def _choose(self, run: Run) -> Any:
+        """Among runs that are not in ``wandb.run``: the one that it is in, or else the newest."""
+        found, joined = private.open_runs(), self._hooked.get(run.id)
+        if any(other is joined for other in found):
+            return joined
+        if len(found) > 1:
+            self.say_guessed(found[-1].name or found[-1].id, "W&B run")
+        return found[-1] if found else None
 
     def _mode(self) -> str:
         """That of a run of our own. It is offline where W&B would ask for a login."""
@@ -327,7 +378,7 @@ class WandbSink(TrackerSink):
     def open(self, run: Run, binding: Any, prefix: str) -> Destination | None:
         sweep = "WANDB_SWEEP_ID" in os.environ
         if binding is None:
-            if sweep or self._wandb.run or private.latest_run() or self._mode() == "disabled":
+            if sweep or self._wandb.run or private.open_runs() or self._mode() == "disabled":
                 return None
             own = _Own(self._start(run), prefix, self._alerts)
             say(f"no W&B run was live, so findings go to a new one: {own.where}")

@@ -57,6 +57,10 @@ def _table(db: sqlite3.Connection, stat: str, condition: str, values: list[Any])
     return Table(steps, tuple(names.values()), grid, observed)
 
 
+def _event(row: Sequence[Any]) -> Event:
+    return Event(row[0], row[1], *map(json.loads, row[2:]))
+
+
 class StoredRun:
     """Reads one stored run: its description, its findings, and its statistics as arrays or rows.
 
@@ -149,6 +153,12 @@ class StoredRun:
         with reading(self._folder) as db:
             return _table(db, stat, condition, values)
 
+    def events(self, name: str) -> list[Event]:
+        """This run's own events of one name, in order."""
+        with reading(self._folder) as db:
+            rows = db.execute("SELECT * FROM events WHERE name = ? ORDER BY step, rowid", (name,))
+            return list(map(_event, rows))
+
     def window(self, first: int = _ALL[0], last: int = _ALL[1], *, tables: bool = True) -> Window:
         """All that is stored from step ``first`` to step ``last``; per module only with ``tables``."""
         span, within = (first, last), "WHERE step BETWEEN ? AND ? ORDER BY step"
@@ -166,7 +176,7 @@ class StoredRun:
                     for (stat,) in db.execute("SELECT name FROM stats").fetchall()
                     if tables
                 },
-                events=[Event(*row[:2], *map(json.loads, row[2:])) for row in events],
+                events=list(map(_event, events)),
                 histograms=[
                     Histogram(row[0], row[1], row[2], *(tuple(json.loads(x)) for x in row[3:]))
                     for row in histograms

@@ -44,6 +44,11 @@ def test_a_model_that_is_saved_with_its_class_loads_without_us(pickler, device):
     assert printed.strip() == str(model(torch.ones(8)).tolist())
 
 
+def test_torch_save_can_be_sent_to_a_worker():
+    with pug.init():
+        assert pickle.loads(pickle.dumps(torch.save)) is torch.save
+
+
 def test_a_method_of_tensors_can_be_pickled_while_it_is_listened_to():
     with closing(LoopDetaches(frozenset())):
         assert pickle.loads(pickle.dumps(torch.Tensor.detach)) is torch.Tensor.detach

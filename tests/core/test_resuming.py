@@ -164,6 +164,28 @@ def test_the_right_one_of_several_runs_is_chosen():
         pug.init(resumes="absent")
 
 
+def saved_at(pair, steps, more):
+    with pug.init(name="job") as session:
+        torch.save(checkpoint := fit(*pair, steps), "checkpoint.pt")
+        fit(*pair, more)
+    return session.run.id, checkpoint
+
+
+@pytest.mark.parametrize("sgd", [False, True])
+def test_seeds_that_differ_in_nothing_else_are_told_apart_by_what_they_saved(sgd, device):
+    seeds = [saved_at(fresh(seed, sgd, device=device), 30, 5) for seed in range(3)]
+    for run_id, checkpoint in seeds[:2]:
+        resumed, _ = part(restored(checkpoint, sgd=sgd, device=device), 10)
+        assert [(earlier.id, earlier.kept) for earlier in resumed.run.earlier] == [(run_id, 30)]
+
+
+def test_steps_add_up_over_parts_that_each_count_from_1():
+    _, checkpoint = saved_at(fresh(sgd=True), 30, 5)
+    _, checkpoint = saved_at(restored(checkpoint, sgd=True), 10, 5)
+    resumed, _ = part(restored(checkpoint, seed=2, sgd=True), 10)
+    assert "50 steps of 3 parts" in judge(resumed.run, resumed.findings).line
+
+
 def test_a_run_in_format_1_can_be_resumed(store_dir):
     from pulsegrad.store.paths import run_folder
     from pulsegrad.store.reader import StoredRun
@@ -203,3 +225,19 @@ def test_mlflow_keeps_the_findings_of_a_part_that_was_killed(mlflow_uri):
     assert tags["pulsegrad.verdict"].startswith("RECOVERED: non_finite")
     text = mlflow.artifacts.load_text(f"{theirs.info.artifact_uri}/pulsegrad/findings.md")
     assert "steps 1 to 45, killed" in text
+
+
+@pytest.mark.parametrize("is_restored", [False, True])
+def test_a_lost_schedule_that_counts_epochs(is_restored):
+    def epochs(count, pair, saved=None):
+        schedule = torch.optim.lr_scheduler.MultiStepLR(pair[1], [4, 5])
+        schedule.load_state_dict(saved or schedule.state_dict())
+        with pug.init(name="job", sample_every=5):
+            for _ in range(count):
+                checkpoint = fit(*pair, 20)
+                schedule.step()
+        return checkpoint, schedule.state_dict()
+
+    checkpoint, schedule = epochs(3, fresh())
+    epochs(3, restored(checkpoint), schedule if is_restored else None)
+    assert warnings_of(pug.load()) == ([] if is_restored else ["scheduler_out_of_step"])

@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import pulsegrad as pug
 from pulsegrad._private import profiler
 from tests.crash import victim
-from tests.helpers import ROOT, cli, cli_json, eventually, python, stored_runs, torchrun
+from tests.helpers import ROOT, cli, cli_json, eventually, python, stored_runs, torchrun, train
 
 pytestmark = pytest.mark.slow
 
@@ -101,6 +102,18 @@ def test_ctrl_c():
         ("sys.exit(3)", 3, "crashed", "exit code 3"),
         ("raise SystemExit(4)", 4, "crashed", "exit code 4"),
         ("try: sys.exit(5)\nexcept SystemExit: pass", 0, "completed", None),
+        ("def main(): sys.exit('diverged')\nmain()", 1, "crashed", "exit: diverged"),
+        ("def main(): exit('diverged')\nmain()", 1, "crashed", "exit: diverged"),
+        ("def main(): sys.exit(5)\ntry: main()\nexcept SystemExit: pass", 0, "completed", None),
+        ("def main():\n try: quit(5)\n except SystemExit: pass\nmain()", 0, "completed", None),
+        (
+            "def main():\n try: {}[1]\n except KeyError: sys.exit(1)\n finally: print()\nmain()",
+            *(1, "crashed", "exit code 1 after KeyError: 1"),
+        ),
+        (
+            "def main():\n try: raise KeyboardInterrupt\n except BaseException: sys.exit(1)\nmain()",
+            *(1, "interrupted", "KeyboardInterrupt"),
+        ),
         ("raise KeyboardInterrupt", -2, "interrupted", "KeyboardInterrupt"),
     ],
 )
@@ -108,6 +121,18 @@ def test_how_a_script_ends(ending, code, status, error):
     python(f"pug.init(); train(3)\n{ending}", code=code)
     run = pug.load().run
     assert (run.status, run.error, run.steps) == (status, error, 3)
+
+
+def test_the_error_of_a_loaders_worker_keeps_its_cause():
+    class Broken(torch.utils.data.Dataset):
+        def __getitem__(self, index):
+            raise OSError("bad jpeg")
+
+    with pytest.raises(OSError), pug.init(name="broken"):
+        train(3)
+        next(iter(torch.utils.data.DataLoader(Broken(), sampler=[0], num_workers=1)))
+    assert pug.load().run.error.endswith("worker process 0. OSError: bad jpeg")
+    assert "OSError" in cli("compare", "broken").output
 
 
 def test_running_out_of_memory_before_the_first_step_leaves_a_run():

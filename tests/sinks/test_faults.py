@@ -59,7 +59,9 @@ def test_a_server_that_is_down_at_first_and_killed_later_is_caught_up(
         session.close()
         assert random.random() == random.Random(0).random()
         assert in_mlflow(uri) == ("critical", list(range(1, 101)))
-    assert (pug.load().run.notes, capfd.readouterr().out) == ((), "")
+    printed = capfd.readouterr()
+    assert (pug.load().run.notes, printed.out) == ((), "")
+    assert "sink mlflow has caught up" in printed.err
 
 
 @pytest.mark.slow

@@ -57,7 +57,20 @@ def test_with_no_writer_it_says_where_and_gives_way_to_a_later_one(capfd):
     writers[0].close()
     (own,) = Path("runs").iterdir()
     assert own.name in capfd.readouterr().err
-    assert (steps(own / "pulsegrad"), steps("later/pulsegrad")) == ([1, 2, 3], [4, 5, 6])
+    assert (steps(own / "pulsegrad"), steps("later/pulsegrad")) == ([1, 2, 3], [*range(1, 7)])
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_guess_between_writers_that_were_opened_ahead_is_said(ahead, capfd):
+    folders, writers = ["fold0", "fold1"], []
+    with pug.init(sinks=["tensorboard"]):
+        for fold in range(2):
+            while folders and (ahead or len(writers) <= fold):
+                writers.append(SummaryWriter(folders.pop(0)))
+            train(3)
+    for writer in writers:
+        writer.close()
+    assert capfd.readouterr().err.count("several TensorBoard writers are open") == ahead
 
 
 def test_a_tracker_that_goes_live_late_hears_of_earlier_findings(monkeypatch):

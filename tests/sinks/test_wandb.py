@@ -2,6 +2,7 @@
 
 import random
 import socket
+from contextlib import suppress
 
 import pytest
 import torch
@@ -60,6 +61,79 @@ def test_their_steps_stay_and_a_last_finding_arrives_before_finish(explicit, we_
     assert "CRITICAL: NaN or infinity" in next(run.files.glob("media/html/*")).read_text()
 
 
+@pytest.mark.parametrize(
+    ("error", "exit_code", "health", "ending"),
+    [
+        (ValueError("boom"), 1, "critical", "Crashed after step 5: ValueError: boom"),
+        (None, 3, "critical", "Crashed after step 5: exit code 3"),
+        (KeyboardInterrupt(), 1, "healthy", "Interrupted after step 5: KeyboardInterrupt"),
+        (StopIteration(), None, "unknown", "Ended after step 5: W&B's run was finished during"),
+        (SystemExit(0), 1, "healthy", None),
+        (None, None, "healthy", None),
+    ],
+)
+def test_a_run_that_the_user_finishes_says_how_training_ended(error, exit_code, health, ending):
+    pug.init(sinks=["wandb"])
+    wandb.init()
+    with suppress(BaseException):
+        try:
+            train(5)
+            if error:
+                raise error
+        finally:
+            wandb.finish(exit_code)
+    (run,) = wandb_runs().values()
+    assert run.summary["pulsegrad_health"] == health
+    assert run.summary.get("pulsegrad_ending", "-").startswith(ending or "-")
+
+
+def test_a_last_row_reaches_a_warning_and_has_nothing_of_theirs():
+    session = pug.init(sinks=["wandb"], sample_every=1)
+    wandb.init().define_metric("*", step_metric="epoch")
+
+    def log(step):
+        if step == 2:
+            session.flush()
+            wandb.log({"epoch": 1})
+
+    train(10, nan_at=9, each=log)
+    wandb.finish()
+    (run,) = wandb_runs().values()
+    assert [row["epoch"] for row in run.rows if "epoch" in row] == [1]
+    assert run.rows[-1]["pulsegrad/step"] >= 9
+
+
+def test_a_warning_that_comes_after_finish_says_how_to_send_it(capfd):
+    def finish(step):
+        if step == 3:
+            wandb.finish()
+
+    with pug.init(sinks=["wandb"]) as session:
+        wandb.init()
+        train(8, nan_at=7, each=finish)
+    assert f"`pug sync {session.run.id} --to wandb`" in capfd.readouterr().err
+
+
+def test_a_model_stays_in_its_run_when_another_opens_and_a_guess_is_said(capfd):
+    pug.init(sinks=["wandb"])
+    runs = [wandb.init(id="first", reinit="create_new")]
+
+    def open_another(step):
+        if step == 2:
+            runs.append(wandb.init(id="second", reinit="create_new"))
+
+    train(5, nan_at=4, each=open_another)
+    assert "several W&B runs" not in capfd.readouterr().err
+    train(3)
+    assert "several W&B runs are open, and findings go to the newest, second" in (
+        capfd.readouterr().err
+    )
+    for run in runs:
+        run.finish()
+    healths = {name: run.summary["pulsegrad_health"] for name, run in wandb_runs().items()}
+    assert healths == {"first": "critical", "second": "healthy"}
+
+
 def test_findings_do_not_wait_for_a_user_who_never_logs():
     session, run = pug.init(sinks="auto"), wandb.init()
     train(5, nan_at=4)
@@ -82,7 +156,9 @@ def test_with_no_run_it_opens_its_own_and_then_gives_way(capfd):
     session.close()
     runs = wandb_runs()
     assert runs.pop("later").summary["pulsegrad_health"] == "critical"
-    assert [row["pulsegrad/step"] for row in runs.popitem()[1].rows] == [1, 2, 3, 4, 5]
+    (ours,) = runs.values()
+    assert [row["pulsegrad/step"] for row in ours.rows] == [1, 2, 3, 4, 5]
+    assert ours.summary["pulsegrad_verdict"].endswith("it went on in your own tracker run")
     assert "offline-run-" in capfd.readouterr().err
 
 

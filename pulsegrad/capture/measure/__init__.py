@@ -51,6 +51,7 @@ from pulsegrad.capture.measure.start.never_loaded import NeverLoaded
 from pulsegrad.capture.measure.start.not_loaded import NotLoaded
 from pulsegrad.capture.measure.start.overwritten import Overwritten
 from pulsegrad.capture.measure.start.positions import PositionPrecision
+from pulsegrad.capture.measure.start.saved_weights import SavedWeights
 from pulsegrad.capture.measure.start.schedule import Schedule
 from pulsegrad.capture.measure.start.ties import LostTie
 from pulsegrad.capture.measure.start.uninitialised import UninitialisedBuffers, UninitialisedWeights
@@ -71,6 +72,7 @@ MEASUREMENTS: tuple[type[Measurement], ...] = (
     UninitialisedBuffers,
     LostTie,
     PositionPrecision,
+    SavedWeights,
     Schedule,
     Reduction,
     BadSteps,

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, ClassVar
 
+from pulsegrad._util.console import say
 from pulsegrad.errors import SettingsError
 from pulsegrad.parts import Sink
 from pulsegrad.records import Finding, Run, Status
@@ -78,6 +79,15 @@ class _State:
         self.lost = delivery.trouble or self.lost
 
 
+def _as_left(delivery: Delivery) -> Run:
+    """The run, for a tracker run that it has left. One of our own has seen only its beginning."""
+    if delivery.binding is None:
+        return replace(
+            delivery.run, status=Status.ENDED, error="it went on in your own tracker run"
+        )
+    return replace(delivery.run, status=Status.COMPLETED)
+
+
 class TrackerSink(Sink, ABC):
     """The base of a sink for an experiment tracker. A subclass only opens a `Destination`.
 
@@ -101,6 +111,7 @@ class TrackerSink(Sink, ABC):
         self._globs = (modules,) if isinstance(modules, str) else tuple(modules)
         self._every, self._own_run = every, own_run
         self._states: dict[str, _State] = {}
+        self._has_guessed = False
 
     @classmethod
     def auto_settings(cls) -> Mapping[str, object]:
@@ -125,6 +136,13 @@ class TrackerSink(Sink, ABC):
     def identity(self, binding: Any) -> object:
         """What tells tracker runs apart, without keeping them alive."""
         return binding
+
+    def say_guessed(self, chosen: str, noun: str) -> None:
+        """Say once that several of the user's tracker runs are open, and which was joined."""
+        if not self._has_guessed:
+            self._has_guessed = True
+            say(f"several {noun}s are open, and findings go to the newest, {chosen}. "
+                f"If each is for another model, open it just before that model's first step.")  # fmt: skip
 
     def _new_delivery(self, run: Run, binding: object) -> Delivery:
         tenants: dict[str, _Tenant] = {}
@@ -164,6 +182,8 @@ class TrackerSink(Sink, ABC):
             state.deliveries.remove(delivery)
         else:
             delivery = self._new_delivery(run, binding)
+            if state.steps and not state.joined and binding is not None:
+                delivery.begin_at_start()
         for finding in state.findings.values():
             # The first of their tracker runs stands for the whole; later ones for their own steps.
             if not (finding.resolved and state.joined) or finding.id in delivery.findings:
@@ -197,7 +217,7 @@ class TrackerSink(Sink, ABC):
         deliveries = state.deliveries[::-1]
         for age, delivery in enumerate(deliveries):
             # How the run ends is no concern of a tracker run that it has left.
-            seen = replace(delivery.run, status=Status.COMPLETED) if age else run
+            seen = _as_left(delivery) if age else run
             notes = tuple(n for n in seen.notes if n.subject != f"delivery to {self.name}")
             # Detectors lag behind statistics, so the tracker run before the present one stays open.
             last = ending or age > 1 or (age == 1 and delivery.binding is None)
@@ -208,6 +228,8 @@ class TrackerSink(Sink, ABC):
 
     def _trouble(self, run: Run) -> str | None:
         state = self._states[run.id]
+        if state.deliveries and state.deliveries[-1].has_missed_warning:
+            return "your run there had finished before the latest findings"
         return next(
             (delivery.trouble for delivery in state.deliveries[::-1] if delivery.trouble),
             state.lost,

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from pulsegrad._util.text import describe
 from pulsegrad.errors import StoreError
-from pulsegrad.records import Finding, Run
+from pulsegrad.records import Finding, Run, Severity
 from pulsegrad.report.verdict import Verdict, judge
 from pulsegrad.sinks.tracker.charts import Charts, Row
 from pulsegrad.store.reader import StoredRun
@@ -50,6 +50,10 @@ class Destination(ABC):
     @abstractmethod
     def status(self, run: Run, verdict: Verdict, overall: Verdict) -> None:
         """Show the findings. ``overall`` is the worst verdict of our runs in this tracker run."""
+
+    def as_seen(self, run: Run) -> Run:
+        """The run as it is to be shown. A tracker run that is closing may know how it ends."""
+        return run
 
     def documents(self, run: Run, verdict: Verdict) -> None:  # noqa: B027 (optional)
         """Attach the findings as files."""
@@ -114,6 +118,8 @@ class Delivery:
         self.binding = binding
         self.more = self.closed = False
         """Whether the last turn left a backlog, and whether all is done."""
+        self.has_missed_warning = False
+        """Whether one came when the tracker's run had finished."""
         self._charts, self._connect, self._overall = charts, connect, overall
         self._destination: Destination | None = None
         self.findings: dict[str, Finding] = {}
@@ -139,8 +145,16 @@ class Delivery:
         files = self._filing.trouble and f"its files are refused ({self._filing.trouble})"
         return self._sending.trouble or files or self._gap
 
+    def begin_at_start(self) -> None:
+        """Send the steps so far too, if the store has them."""
+        if self.run.dir is not None:
+            self._through, self._latest, self._behind = -1, self.run.last_step, True
+
     def add_finding(self, run: Run, finding: Finding) -> None:
         """Take a finding's latest state."""
+        is_new_warning = finding.id not in self.findings and finding.severity is not Severity.INFO
+        if is_new_warning and self._destination and self._destination.gone:
+            self.has_missed_warning = True
         self.findings[finding.id] = finding
         self._rows += self._charts.follow(finding, run.model)
 
@@ -180,7 +194,7 @@ class Delivery:
             self._rows.clear()
             self._behind = False
         else:
-            final = last or destination.closing
+            final, run = last or destination.closing, destination.as_seen(run)
             self._show(run, destination, urgent, final)
             self.more = self._send_points(run, destination, urgent or last, last)
             # While a tracker run closes, only the urgent turn comes after the last findings.

@@ -1,0 +1,92 @@
+"""Hashes of a few weights, by which a resumed run finds the very checkpoint that it began from."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import weakref
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from pulsegrad._private.pytorch import SAVE
+from pulsegrad._util.tensor_ref import TensorRef
+from pulsegrad.capture.attribution.optimizer_view import OptimizerView
+from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
+from pulsegrad.capture.moments.step import Step
+from pulsegrad.capture.moments.tap import Tap, Wires
+from pulsegrad.capture.moments.update import Update
+from pulsegrad.capture.tensors.deferred import StepValues
+from pulsegrad.capture.tensors.elements import pick
+from pulsegrad.capture.tensors.nested import is_plain
+from pulsegrad.capture.tensors.norms import local
+from pulsegrad.window import Floats
+
+_ELEMENTS = 32
+"""Of each of three parameters."""
+
+
+class Saves(Tap):
+    """Hears each ``torch.save``. Trainers that keep weights in another format call it too."""
+
+    def __init__(self, wires: Wires) -> None:
+        super().__init__(wires)
+        self._listeners: list[weakref.ref[SavedWeights]] = []
+        wires.listen(*SAVE, before=self._saves)
+
+    def add(self, listener: SavedWeights) -> None:
+        """Tell it of saves, for as long as it lives."""
+        self._listeners = [*(known for known in self._listeners if known()), weakref.ref(listener)]
+
+    def _saves(self, args: tuple[Any, ...], kwargs: Any) -> None:
+        for reference in self._listeners:
+            if listener := reference():
+                listener.saved()
+
+
+def _report(name: str, done: int, numbers: StepValues, *elements: Floats) -> None:
+    digest = hashlib.blake2b(b"".join(part.tobytes() for part in elements), digest_size=8)
+    numbers.event(name, (), {"hash": digest.hexdigest(), "steps_done": done})
+
+
+class SavedWeights(Measurement):
+    """Reports ``weights_at_start`` before the first update, and ``weights_saved`` at each save."""
+
+    name = "the weights that are saved"
+    when = When.UNLESS_ROUTINE
+    taps = (Saves,)
+
+    def __init__(self, run: MeasuredRun) -> None:
+        super().__init__(run)
+        self._parameters: list[TensorRef[Tensor]] = []
+        self._thread = 0
+        self._saved_at: int | None = None
+
+    def gradients(self, step: Step, update: Update) -> None:
+        self.when = When.NEVER
+        # Between updates, the parameters behind a view may have no storage.
+        if isinstance(update.optimizer, OptimizerView):
+            return
+        groups = update.optimizer.param_groups
+        trained = [p for group in groups for p in group["params"] if p.requires_grad]
+        chosen = (trained[0], trained[len(trained) // 2], trained[-1]) if trained else ()
+        self._parameters, self._thread = list(map(TensorRef, chosen)), threading.get_ident()
+        self._mark(step, "weights_at_start", step.number - 1)
+        self.run.tap(Saves).add(self)
+
+    def saved(self) -> None:
+        """The process is saving something. On another thread, training may have gone on since."""
+        done = self.model.numbering.last
+        if threading.get_ident() == self._thread and done != self._saved_at:
+            self._saved_at = done
+            self._mark(self.run.aside, "weights_saved", done)
+
+    def _mark(self, step: Step, name: str, done: int) -> None:
+        alive = (reference() for reference in self._parameters)
+        weights = [local(p.detach()) for p in alive if p is not None]
+        weights = [w for w in weights if is_plain(w) and w.untyped_storage().nbytes() and w.numel()]
+        if weights:
+            step.deferred.defer(
+                partial(_report, name, done), *(pick(w, _ELEMENTS) for w in weights)
+            )
