@@ -42,17 +42,16 @@ def batch(size=16):
     return x, x[:, :3].argmax(1)
 
 
-def loss_of(model, size=16):
-    device = next(model.parameters(), torch.empty(0)).device
+def loss_of(model, size=16, device="cpu"):
     x, y = (tensor.to(device) for tensor in batch(size))
     return nn.functional.cross_entropy(model(x), y)
 
 
-def train(steps=30, model=None, nan_at=None, each=lambda step: None, optimizer=None):
+def train(steps=30, model=None, nan_at=None, each=lambda step: None, optimizer=None, device="cpu"):
     model = model or mlp()
     optimizer = optimizer or torch.optim.Adam(model.parameters(), 1e-2)
     for step in range(1, steps + 1):
-        (loss_of(model) * (torch.nan if step == nan_at else 1)).backward()
+        (loss_of(model, device=device) * (torch.nan if step == nan_at else 1)).backward()
         optimizer.step()
         optimizer.zero_grad()
         each(step)

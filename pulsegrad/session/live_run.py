@@ -127,6 +127,12 @@ class LiveRun:
         return self.settings.all_ranks or rank_and_size()[0] == 0
 
     @property
+    def is_current(self) -> bool:
+        """Whether an error that is raised now ends this run, and not a later one."""
+        last = self.last_time
+        return not (self.lifetime.is_paused(last) or self.lifetime.is_followed(last))
+
+    @property
     def last_step(self) -> int:
         """The number of the latest step; 0 before the first."""
         return self.recorder.model.numbering.last if self.recorder else 0

@@ -24,7 +24,7 @@ from pulsegrad.capture.attribution.sharding import rank_and_size
 from pulsegrad.capture.intercept.dispatcher import Dispatcher
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.config.settings import Settings
-from pulsegrad.endings import Ending, ending_of
+from pulsegrad.endings import Ending
 from pulsegrad.integrations import BUILT_IN
 from pulsegrad.parts import Integration
 from pulsegrad.pipeline.services import SharedServices
@@ -33,11 +33,11 @@ from pulsegrad.session import run_info
 from pulsegrad.session.bridge import Bridge
 from pulsegrad.session.live_run import LiveRun
 from pulsegrad.session.open_runs import COMPLETED, OpenRuns
+from pulsegrad.session.run_ender import RunEnder, current
 from pulsegrad.session.trials import Lifetime, Scope, Trial, Trials
 from pulsegrad.session.worker import Worker
 from pulsegrad.store import listing, starts
 
-EXIT_SECONDS = 8.0
 _channels: Counter[str] = Counter()
 _FEW_PASSES = 16
 
@@ -57,7 +57,7 @@ class Runtime:
         self._this_thread = threading.local()
         """Its ``latest`` is the run that the thread stepped last."""
         self.bridge = Bridge(self._undo, self.runs.inboxes, self.fail)
-        self._trained = self._start_up = 0.0
+        self._start_up = 0.0
         self._lock = threading.RLock()
         scope = Scope(settings, settings.name or run_info.script_name())
         self.guard = crash.Guard(settings, self, scope.name, run_info.command())
@@ -70,6 +70,7 @@ class Runtime:
         runs.before_reading(self._undo, self.runs.flush_stores)
         self._forget_frameworks = frameworks.use(self._integrations(), self.fail)
         self.dispatcher = Dispatcher(self)
+        self._ender = RunEnder(self.runs, self.dispatcher, self.worker, self.hub, self.guard)
         self._protect_buffers(self.settings)
         self.worker.start()
         self.guard.start()
@@ -95,7 +96,7 @@ class Runtime:
         first = self._add(scope, settings, scope.name, None)
         self.runs.make_way()
         for other in earlier:
-            self._end_scope(other, COMPLETED)
+            self._ender.end_scope(other, COMPLETED)
         self._this_thread.latest = None
         with self._guarded("the end of trials"):
             scope.trial = self._trials.current()
@@ -150,7 +151,7 @@ class Runtime:
                         if label:
                             recording.feed.update(name=label, label=label)
                         return recording
-                    self._end([recording], COMPLETED, wait=False)
+                    self._ender.end([recording], COMPLETED, wait=False)
             scope = self.runs.scope()
             if (chosen := self.runs.unused_first(scope)) is None:
                 name = label or f"{scope.name}-{next(scope.numbers)}"
@@ -192,7 +193,7 @@ class Runtime:
 
     def overhead(self) -> float | None:
         """Our time on all threads, over the time that training would have taken without us."""
-        steps = max((r.trained for r in self.runs.all), default=0.0) + self._trained
+        steps = max((r.trained for r in self.runs.all), default=0.0) + self._ender.trained
         taken = self.dispatcher.seconds - self._start_up
         taken += sum(r.recorder.activations.hook_seconds for r in self.runs.all if r.recorder)
         ours = taken + self.worker.cpu_seconds + self.hub.cpu_seconds
@@ -220,11 +221,7 @@ class Runtime:
 
     def ended(self, recorder: StepRecorder) -> None:
         self.runs.make_way()
-        self._end(
-            [r for r in self.runs.all if r.recorder is recorder],
-            COMPLETED,
-            wait=False,
-        )
+        self._ender.end([r for r in self.runs.all if r.recorder is recorder], COMPLETED, wait=False)
 
     def group_changed(self, ending: bool) -> None:
         if not ending:
@@ -289,7 +286,7 @@ class Runtime:
             self.runs.latest.report([finding], crash.KINDS)
 
     def die(self, status: Status, error: str, timeout: float) -> None:
-        self._end(self.runs.all, (status, error), timeout=timeout, dying=True)
+        self._ender.end(self.runs.all, (status, error), timeout=timeout, dying=True)
 
     # Endings.
 
@@ -304,7 +301,7 @@ class Runtime:
                 drained = recording.pump(everything or gone, patience)
                 done &= drained
                 if gone and drained and idle and recording is not self.runs.latest:
-                    self._end([recording], COMPLETED, wait=False)
+                    self._ender.end([recording], COMPLETED, wait=False)
             except Exception as error:
                 self.dispatcher.switch_off(error)
         self._forget_start()
@@ -315,59 +312,6 @@ class Runtime:
         if (start := self._start) and (self.runs.latest.last_time or not self.records):
             self._start = None
             starts.forget(self.settings.dir, start)
-
-    def _end(
-        self,
-        recordings: Sequence[LiveRun],
-        ending: Ending,
-        wait: bool = True,
-        timeout: float = EXIT_SECONDS,
-        dying: bool = False,
-    ) -> float:
-        """End these runs, and return the deadline."""
-        deadline = time.monotonic() + timeout
-        for recording in recordings:
-            if (
-                (recorder := recording.recorder)
-                and not dying
-                and self.dispatcher.lock.acquire(timeout=1)
-            ):
-                try:
-                    self.dispatcher.retire(recorder)
-                finally:
-                    self.dispatcher.lock.release()
-        self.worker.drain(deadline - timeout / 2)
-        self.hub.runner.drain(deadline - timeout / 4, ending=True)
-        for recording in recordings if wait and not dying else ():
-            recording.feed.flush(deadline - timeout / 2)  # So that the run can say who is behind.
-        for recording in recordings:
-            recording.leave_group(min(deadline, time.monotonic() + 1))
-            recording.finish(ending)
-        with self._lock:
-            self._trained += max((r.trained for r in recordings), default=0.0)
-        self.runs.remove(recordings)
-        for recording in recordings if wait else ():
-            recording.feed.flush(deadline)
-        return deadline
-
-    def _end_scope(self, scope: Scope, ending: Ending) -> None:
-        self._end(self.runs.of_scope(scope), ending)
-        self.runs.remove_scope(scope)
-
-    def _is_current(self, recording: LiveRun) -> bool:
-        """Whether an error that is raised now ends this run, and not a later one."""
-        lifetime, last = recording.lifetime, recording.last_time
-        return not (lifetime.is_paused(last) or lifetime.is_followed(last))
-
-    def _blame(self, recordings: Sequence[LiveRun], error: BaseException | None) -> Ending:
-        """The ending of runs that stop while others go on. Each keeps its own evidence."""
-        ending = ending_of(error)
-        if error is not None and ending[0] is not Status.COMPLETED:
-            for recording in filter(self._is_current, recordings):
-                recording.keep_traceback(error)
-                if recording.records:
-                    recording.feed.announce()  # It may have failed before its first step.
-        return ending
 
     def close_run(self, recording: LiveRun, error: BaseException | None) -> None:
         """End one run. The session of ``init()`` takes with it the runs that it found by itself."""
@@ -382,59 +326,34 @@ class Runtime:
             if ends_scope:
                 self.close(ending)
             else:
-                self._end([recording], ending)
+                self._ender.end([recording], ending)
         elif ends_scope:
-            self._end_scope(scope, self._blame(members, error))
+            self._ender.end_scope(scope, self._ender.blame(members, error))
         else:
-            self._end([recording], self._blame([recording], error))
+            self._ender.end([recording], self._ender.blame([recording], error))
 
     def _trial_ended(self, trial: Trial, error: BaseException | None) -> None:
-        """The runs of a trial's own ``init()`` end with it. Others end only if it failed."""
         with self._guarded("the end of trials"):
-            for scope in self.runs.scopes:
-                scope.is_over |= scope.trial is trial
-            own = [r for r in self.runs.all if r.lifetime.scope.trial is trial]
-            trained = [r for r in self.runs.all if r in own or r.lifetime.trial is trial]
-            for recording in trained:
-                recording.feed.add_config(trial.runner.config())
-            if self.closed or not trained:
-                return
-            if error is None and not own:
-                for recording in filter(self._is_current, trained):
-                    recording.pause(None)
-            elif (own or trial.runner.is_only_trial) and len(self.runs.scopes) == 1:
-                ending = self.guard.ending_by(error)
-                self._open_if_failed(ending)
-                self._end(trained, ending)
-            else:
-                self._end(trained, self._blame(trained, error))
-            self.guard.attach(None)  # If the idle process is stopped now, that is no run's death.
+            if not self.closed:
+                self._ender.trial_ended(trial, error)
 
     def _cell_ended(self, error: BaseException | None) -> None:
         with self._guarded("the end of cells"):
-            for recording in filter(self._is_current, self.runs.of_this_thread()):
-                recording.pause(error)
-            self.runs.flush_stores()
+            self._ender.cell_ended(error)
 
     def _at_exit(self, last_chance: bool) -> None:
         if self.closed or (not last_chance and self.guard.trains_elsewhere()):
             return
-        current = list(filter(self._is_current, self.runs.all))
+        training = current(self.runs.all)
         ending = self.guard.ending_at_exit()
-        for recording in current if ending == COMPLETED else ():
+        for recording in training if ending == COMPLETED else ():
             with self._guarded("the end of trials"):
                 own = recording.lifetime.ending_at_clean_exit(recording.last_time)
                 recording.lifetime.pause = time.monotonic(), own
         self.close(ending)
         if self._start and ending == COMPLETED and not self.dispatcher.passes.count:
             self._say_if_idle(self._start)
-        crash.record_exit_code([r.feed.run.dir for r in current if r.feed.run.dir])
-
-    def _open_if_failed(self, ending: Ending) -> None:
-        """A failure before the first step makes a run too."""
-        failed, latest = ending[0] is not Status.COMPLETED, self.runs.latest
-        if failed and self.records and not latest.closed and self._is_current(latest):
-            latest.feed.announce(artifacts=self.guard.attach(latest.feed.run.dir))
+        crash.record_exit_code([r.feed.run.dir for r in training if r.feed.run.dir])
 
     def _say_if_idle(self, start: starts.Start) -> None:
         if not listing.any_since(self.settings.dir, start.time):
@@ -455,8 +374,8 @@ class Runtime:
         if (passes := self.dispatcher.passes.count) >= _FEW_PASSES and not self.dispatcher.stepped:
             text = f"nothing was recorded: {passes:,} backward passes ran, and no torch.optim.Optimizer stepped"
             self.note(Note("coverage", "optimizer", text))
-        self._open_if_failed(ending)
-        deadline = self._end(self.runs.all, ending)
+        self._ender.open_if_failed(ending)
+        deadline = self._ender.end(self.runs.all, ending)
         self._forget_start()
         self.dispatcher.close()
         self._forget_frameworks()

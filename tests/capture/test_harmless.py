@@ -250,5 +250,5 @@ def test_a_stale_view_of_a_weight_switches_nothing_off(device):
     with torch.no_grad():
         model.first_row = model[0].weight[0]
     with pug.init():
-        train(10, model)
+        train(10, model, device=device)
     assert pug.load().run.notes == ()

@@ -31,7 +31,7 @@ def test_a_model_that_is_saved_with_its_class_loads_without_us(pickler, device):
     for name in ("__init__", "forward"):
         setattr(Net, name, FunctionType(vars(Net)[name].__code__, {"nn": nn}))
     with pug.init():
-        model = train(3, Net().to(device))
+        model = train(3, Net().to(device), device=device)
         assert "__call__" in vars(Net)
         torch.save(model.cpu(), "model.pt", pickle_module=pytest.importorskip(pickler))
     serving = """

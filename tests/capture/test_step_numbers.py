@@ -90,8 +90,8 @@ def test_the_empty_step_of_a_distributed_checkpoint_is_no_step(
 @pytest.mark.parametrize("resizes", [False, True])
 def test_a_new_optimizer_is_not_blamed_for_state_that_would_not_fit(resizes, device):
     with pug.init():
-        model = train(20, mlp().to(device))
+        model = train(20, mlp().to(device), device=device)
         for weight in model[2].parameters() if resizes else ():
             weight.data = torch.cat([weight.data, weight.data[:1] * 0])
-        train(20, model)
+        train(20, model, device=device)
     assert warnings_of(pug.load()) == ([] if resizes else ["optimizer_reset"])

@@ -129,7 +129,7 @@ def test_a_layer_that_alone_goes_into_eval_mode(layer, severity, device):
     alone = layer(16) if layer is nn.BatchNorm1d else layer()
     model = nn.Sequential(nn.Linear(8, 16), alone, nn.Linear(16, 3)).to(device)
     with pug.init(sample_every=1):
-        train(20, model, each=lambda step: step == 10 and alone.eval())
+        train(20, model, each=lambda step: step == 10 and alone.eval(), device=device)
     assert [f.severity for f in pug.load().findings if f.kind == "eval_mode"] == [severity]
 
 

@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ import pulsegrad as pug
 from pulsegrad import testing
 from pulsegrad.pipeline import sink_worker
 from pulsegrad.sinks.tracker import delivery
+from pulsegrad.sinks.tracker.charts import Charts
 from tests.helpers import cli, recorded, train
 
 PLUGIN = """
@@ -119,3 +121,22 @@ def test_only_a_durable_sink_keeps_every_step_while_it_is_behind(durable, monkey
     go.set()
     worker.close(time.monotonic() + 30)
     assert (len(sink.window()) == 2000) == durable
+
+
+def test_an_ending_that_is_known_before_the_last_steps_is_shown_again_after_them():
+    shown, run = [], recorded(5).run
+
+    class Closing(delivery.Destination):
+        def as_seen(self, run):
+            return replace(run, status=pug.Status.ENDED)
+
+        def points(self, run, rows, urgent):
+            rows.clear()
+
+        def status(self, run, verdict, overall):
+            shown.append(run.last_step)
+
+    sender = delivery.Delivery(run, None, Charts("p", (), None), lambda _: Closing(), lambda v: v)
+    for step in (1, 5, 5):
+        sender.serve(replace(run, last_step=step), urgent=True, last=False)
+    assert shown == [1, 5]

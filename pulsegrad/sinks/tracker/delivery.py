@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from pulsegrad._util.text import describe
 from pulsegrad.errors import StoreError
-from pulsegrad.records import Finding, Run, Severity
+from pulsegrad.records import Finding, Run, Severity, Status
 from pulsegrad.report.verdict import Verdict, judge
 from pulsegrad.sinks.tracker.charts import Charts, Row
 from pulsegrad.store.reader import StoredRun
@@ -213,6 +213,7 @@ class Delivery:
             verdict.line.removesuffix(run.harm or ""),  # Its numbers change with every step.
             [(f.id, f.severity, f.module, f.resolved, f.caused_by) for f in verdict.ordered],
             run.status,
+            run.status is not Status.RUNNING and run.last_step,  # An ending may precede its steps.
             [note.subject for note in run.notes],
             verdict.unchecked,
         )
