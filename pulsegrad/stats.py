@@ -83,7 +83,7 @@ EVENTS = {
     ),
     "gradient_cut": "These modules get no gradient because of `how`, such as detach(), at `source`.",
     "switched_to_eval": "These modules train in eval mode, which they were put in at `source`. "
-    "With `alone`, the modules that hold them are still in training mode.",
+    "With `alone`, the layers around them are still in training mode.",
     "overflow": "The scaler skipped this step. The module is the last with a non-finite gradient.",
     "not_optimized": (
         "These modules have had gradients and no update `since` a step, and are in no optimizer. "

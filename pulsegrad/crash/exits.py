@@ -32,8 +32,10 @@ def _was_swallowed(error: SystemExit) -> bool:
     if (trace := error.__traceback__) is None:
         return True
     frame = trace.tb_frame
-    last = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    return frame.f_lasti != trace.tb_lasti and last not in ("RERAISE", "RAISE_VARARGS")
+    last, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    # The end of a ``finally`` or of clauses that did not match, or a bare ``raise``.
+    raises_again = dis.opname[last] in ("RERAISE", "RAISE_VARARGS") and argument == 0
+    return frame.f_lasti != trace.tb_lasti and not raises_again
 
 
 class Endings:

@@ -228,7 +228,8 @@ class EvalMode(ModuleDetector):
                 "info",
                 "Unless that is meant, call model.train() after each validation.",
             )
-            message = f"{some(switched)} froze and switched to eval mode."
+            what = "alone" if switched[0] in trainable else "froze and"
+            message = f"{some(switched)} {what} switched to eval mode."
         else:
             severity, advice = "info", "Unless that is meant, call model.train() before the loop."
             message = f"Dropout is off, with {some(names)} in eval mode."

@@ -209,8 +209,10 @@ class SchedulerOutOfStep(Detector):
 
     def _too_slow(self) -> Finding | None:
         updates, steps = self._pace()
+        # A restored count of 0 is right if the scheduler waits out the first epochs.
+        may_be_lost = steps > 1 and not self._began.get("is_restored")
         # Only the steps after the first span whole epochs.
-        if steps > 1 and (found := self._restarted(self._step, (steps - 1) / updates)):
+        if may_be_lost and (found := self._restarted(self._step, (steps - 1) / updates)):
             return found
         length = self._began.get("warm_up_end", 0)
         is_warming = self._counted[1] < length and length >= _LONG_WARM_UP

@@ -193,7 +193,8 @@ class Seam:
 
     def _has_our_checkpoint(self, stored: StoredRun) -> bool:
         """Whether it saved that, or is an earlier attempt to go on from it."""
-        events = ["weights_saved", "weights_at_start"] if self._first > 1 else ["weights_saved"]
+        may_be_attempt = self._first > 1 and stored.run.name == self._run.name
+        events = ["weights_saved", "weights_at_start"] if may_be_attempt else ["weights_saved"]
         return any(self._step_with_our_weights(stored, event) for event in events)
 
     def _shares_tracker(self, folder: Path | None) -> bool:

@@ -80,9 +80,12 @@ def _headline(prefix: str, verdict: Verdict) -> dict[str, str]:
     }
 
 
-def _ending_at_finish(exit_code: int | None) -> Ending:
-    """What a call of ``finish()`` on this thread says of the training that it has tracked."""
-    error = sys.exception()
+def _ending_at_finish(exit_code: int | None, older: int) -> Ending:
+    """What a call of ``finish()`` on this thread says of the training that it has tracked.
+
+    ``older`` is the id of the exception in whose handler that training began, as a retry does.
+    """
+    error = None if exit_code == 0 or id(sys.exception()) == older else sys.exception()
     status, why = ending_of(error or SystemExit(exit_code))
     if status is Status.COMPLETED:
         return Status.RUNNING, None
@@ -319,11 +322,11 @@ class WandbSink(TrackerSink):
     def pulsegrad_bind(self, run: Run, flush: Callable[[float], bool]) -> object:
         target = self._wandb.run or self._choose(run)
         if target is not None and self._hooked.get(run.id) is not target:
-            self._hooked[run.id] = target
+            self._hooked[run.id], older = target, id(sys.exception())
 
             def drain(exit_code: int | None) -> None:
                 with suppress(Exception):  # It would abort the user's finish().
-                    self._closing[id(target)] = _ending_at_finish(exit_code)
+                    self._closing[id(target)] = _ending_at_finish(exit_code, older)
                     flush(_FINISH_SECONDS)
 
             self._closing.pop(id(target), None)

@@ -252,3 +252,13 @@ def test_a_stale_view_of_a_weight_switches_nothing_off(device):
     with pug.init():
         train(10, model, device=device)
     assert pug.load().run.notes == ()
+
+
+def test_a_lazy_layer_that_is_never_called_and_a_quantised_save_switch_nothing_off():
+    model = mlp()
+    model[2].spare = nn.LazyLinear(3)
+    with pug.init():
+        train(10, model)
+        del model[2].spare
+        torch.save(model.to(torch.float8_e4m3fn).state_dict(), "model.pt")
+    assert [note for note in pug.load().run.notes if note.topic == "failure"] == []

@@ -179,6 +179,15 @@ def test_seeds_that_differ_in_nothing_else_are_told_apart_by_what_they_saved(sgd
         assert [(earlier.id, earlier.kept) for earlier in resumed.run.earlier] == [(run_id, 30)]
 
 
+def test_an_experiment_from_the_same_checkpoint_is_no_part_of_the_job():
+    first, checkpoint = part(fresh(), 30)
+    with pytest.raises(ValueError), pug.init(name="experiment"):
+        fit(*restored(checkpoint), 5)
+        raise ValueError
+    resumed, _ = part(restored(checkpoint), 5)
+    assert [earlier.id for earlier in resumed.run.earlier] == [first.run.id]
+
+
 def test_steps_add_up_over_parts_that_each_count_from_1():
     _, checkpoint = saved_at(fresh(sgd=True), 30, 5)
     _, checkpoint = saved_at(restored(checkpoint, sgd=True), 10, 5)
@@ -227,17 +236,19 @@ def test_mlflow_keeps_the_findings_of_a_part_that_was_killed(mlflow_uri):
     assert "steps 1 to 45, killed" in text
 
 
-@pytest.mark.parametrize("is_restored", [False, True])
-def test_a_lost_schedule_that_counts_epochs(is_restored):
-    def epochs(count, pair, saved=None):
+@pytest.mark.parametrize(("is_restored", "waits"), [(False, False), (True, False), (True, True)])
+def test_a_lost_schedule_that_counts_epochs(is_restored, waits):
+    def epochs(pair, saved=None, steps=True):
         schedule = torch.optim.lr_scheduler.MultiStepLR(pair[1], [4, 5])
-        schedule.load_state_dict(saved or schedule.state_dict())
         with pug.init(name="job", sample_every=5):
-            for _ in range(count):
+            if saved:
+                schedule.load_state_dict(saved)
+            for _ in range(3):
                 checkpoint = fit(*pair, 20)
-                schedule.step()
+                if steps:
+                    schedule.step()
         return checkpoint, schedule.state_dict()
 
-    checkpoint, schedule = epochs(3, fresh())
-    epochs(3, restored(checkpoint), schedule if is_restored else None)
+    checkpoint, schedule = epochs(fresh(), steps=not waits)
+    epochs(restored(checkpoint), schedule if is_restored else None)
     assert warnings_of(pug.load()) == ([] if is_restored else ["scheduler_out_of_step"])

@@ -114,6 +114,9 @@ def test_ctrl_c():
             "def main():\n try: raise KeyboardInterrupt\n except BaseException: sys.exit(1)\nmain()",
             *(1, "interrupted", "KeyboardInterrupt"),
         ),
+        ("try: sys.exit(5)\nexcept SystemExit: pass\nraise SystemExit(0)", 0, "completed", None),
+        ("try: sys.exit('no')\nexcept SystemExit: raise", 1, "crashed", "exit: no"),
+        ("try: sys.exit('no')\nexcept ValueError: pass", 1, "crashed", "exit: no"),
         ("raise KeyboardInterrupt", -2, "interrupted", "KeyboardInterrupt"),
     ],
 )

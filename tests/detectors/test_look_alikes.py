@@ -124,6 +124,13 @@ def test_batch_norm_that_quantization_aware_training_has_frozen(on_purpose):
     assert warnings_of(pug.load()) == ([] if on_purpose else ["eval_mode"])
 
 
+def test_setting_the_models_own_flag_does_not_bring_batch_norm_back():
+    model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 3))
+    with pug.init(sample_every=1):
+        train(20, model, each=lambda step: step == 10 and setattr(model.eval(), "training", True))
+    assert warnings_of(pug.load()) == ["eval_mode"]
+
+
 @pytest.mark.parametrize(("layer", "severity"), [(nn.BatchNorm1d, "info"), (nn.Dropout, "warning")])
 def test_a_layer_that_alone_goes_into_eval_mode(layer, severity, device):
     alone = layer(16) if layer is nn.BatchNorm1d else layer()

@@ -4,6 +4,7 @@ import random
 import socket
 from contextlib import suppress
 
+import click
 import pytest
 import torch
 import wandb
@@ -69,6 +70,9 @@ def test_their_steps_stay_and_a_last_finding_arrives_before_finish(explicit, we_
         (KeyboardInterrupt(), 1, "healthy", "Interrupted after step 5: KeyboardInterrupt"),
         (StopIteration(), None, "unknown", "Ended after step 5: W&B's run was finished during"),
         (SystemExit(0), 1, "healthy", None),
+        (click.exceptions.Exit(0), 1, "healthy", None),
+        (GeneratorExit(), None, "healthy", None),
+        (StopIteration(), 0, "healthy", None),
         (None, None, "healthy", None),
     ],
 )
@@ -85,6 +89,18 @@ def test_a_run_that_the_user_finishes_says_how_training_ended(error, exit_code, 
     (run,) = wandb_runs().values()
     assert run.summary["pulsegrad_health"] == health
     assert run.summary.get("pulsegrad_ending", "-").startswith(ending or "-")
+
+
+def test_a_retry_inside_a_handler_is_not_blamed_for_the_first_attempt():
+    pug.init(sinks=["wandb"])
+    try:
+        raise MemoryError
+    except MemoryError:
+        wandb.init()
+        train(5)
+        wandb.finish()
+    (run,) = wandb_runs().values()
+    assert run.summary["pulsegrad_health"] == "healthy"
 
 
 def test_a_last_row_reaches_a_warning_and_has_nothing_of_theirs():

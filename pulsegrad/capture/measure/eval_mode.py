@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from pulsegrad._private.pytorch import own_parameters
 from pulsegrad._util.source import user_line
 from pulsegrad.capture.attribution.model_index import ModelIndex
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement
@@ -47,9 +48,14 @@ class ModeSwitches(Tap):
 
 
 def _is_singled_out(name: str, index: ModelIndex) -> bool:
-    """Whether the module that holds this one still trains. A validation would have switched both."""
-    parent = name.rpartition(".")[0] or ROOT
-    return parent in index.order and getattr(index.module(parent), "training", False)
+    """Whether the layers around it still train. A validation would have switched them all."""
+    holder = name.rpartition(".")[0] or ROOT
+    parent = index.module(holder) if holder in index.order else None
+    if parent is None or not parent.training:
+        return False
+    kind = type(index.module(name))
+    others = (other for other in parent.children() if type(other) is not kind)
+    return all(other.training for other in others if own_parameters(other))
 
 
 class EvalMode(Measurement):

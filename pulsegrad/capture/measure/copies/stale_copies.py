@@ -51,6 +51,8 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def _can_sample(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor):
+        return False
     is_usable = tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_meta
     return is_usable and local(tensor).numel() > 0
 
@@ -118,7 +120,7 @@ class StaleCopies(Measurement):
 
     def before_update(self, step: Step, optimizer: Optimizer) -> None:
         if step.count == 1:
-            weights = [p for p in self.model.share_of(optimizer) if p.dim() > 1 and _can_sample(p)]
+            weights = [p for p in self.model.share_of(optimizer) if _can_sample(p) and p.dim() > 1]
             weights.sort(key=Tensor.numel)
             self._starts |= {id(p): _sample(p) for p in weights[:_MOST_STARTS]}
 
@@ -192,7 +194,7 @@ class StaleCopies(Measurement):
             versions=list(map(pytorch.version, probes)),
         )
         if (start := self._starts.get(id(pairs[0][1]))) is not None:
-            biases = [a for a, _ in found.pairs if a.dim() == 1 and _can_sample(a)][:4]
+            biases = [a for a, _ in found.pairs if _can_sample(a) and a.dim() == 1][:4]
             samples = _sample(probes[0]), start.to(probes[0].dtype).float(), *map(_sample, biases)
             step.deferred.defer(partial(_note_start, copy), *samples)
         return copy

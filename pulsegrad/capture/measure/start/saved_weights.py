@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from pulsegrad._private.pytorch import SAVE
 from pulsegrad._util.tensor_ref import TensorRef
@@ -45,6 +46,12 @@ class Saves(Tap):
                 listener.saved()
 
 
+def _can_be_read(weights: Tensor) -> bool:
+    """Not if it has been freed, or quantised for export."""
+    has_values = is_plain(weights) and weights.untyped_storage().nbytes() and weights.numel()
+    return bool(has_values) and weights.element_size() > 1
+
+
 def _report(name: str, done: int, numbers: StepValues, *elements: Floats) -> None:
     digest = hashlib.blake2b(b"".join(part.tobytes() for part in elements), digest_size=8)
     numbers.event(name, (), {"hash": digest.hexdigest(), "steps_done": done})
@@ -69,7 +76,8 @@ class SavedWeights(Measurement):
         if isinstance(update.optimizer, OptimizerView):
             return
         groups = update.optimizer.param_groups
-        trained = [p for group in groups for p in group["params"] if p.requires_grad]
+        held = (p for group in groups for p in group["params"])
+        trained = [p for p in held if p.requires_grad and not is_lazy(p)]
         chosen = (trained[0], trained[len(trained) // 2], trained[-1]) if trained else ()
         self._parameters, self._thread = list(map(TensorRef, chosen)), threading.get_ident()
         self._mark(step, "weights_at_start", step.number - 1)
@@ -85,8 +93,7 @@ class SavedWeights(Measurement):
     def _mark(self, step: Step, name: str, done: int) -> None:
         alive = (reference() for reference in self._parameters)
         weights = [local(p.detach()) for p in alive if p is not None]
-        weights = [w for w in weights if is_plain(w) and w.untyped_storage().nbytes() and w.numel()]
-        if weights:
+        if weights := list(filter(_can_be_read, weights)):
             step.deferred.defer(
                 partial(_report, name, done), *(pick(w, _ELEMENTS) for w in weights)
             )

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, SequentialLR
 
 from pulsegrad._private.schedule_lengths import lengths_of
 from pulsegrad._private.schedulers import rates_ahead
@@ -44,11 +44,19 @@ class Schedulers(Tap):
             weakref.WeakKeyDictionary()
         )
         """For an optimizer, the rate that was saved and the line that loaded it."""
+        self.loaded: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The optimizers whose schedulers were given a saved state."""
         wires.listen(LRScheduler, "__init__", after=self._built)
+        for cls in (LRScheduler, LambdaLR, SequentialLR):
+            wires.listen(cls, "load_state_dict", after=self._schedule_loaded)
         wires.listen(Optimizer, "load_state_dict", after=self._loaded)
 
     def _built(self, args: tuple[Any, ...], kwargs: Any, result: Any, token: Any) -> None:
         self.built_at[args[0].optimizer] = user_line() or ""
+
+    def _schedule_loaded(self, args: tuple[Any, ...], kwargs: Any, result: Any, token: Any) -> None:
+        if (optimizer := getattr(args[0], "optimizer", None)) is not None:
+            self.loaded.add(optimizer)
 
     def _loaded(self, args: tuple[Any, ...], kwargs: Any, result: Any, token: Any) -> None:
         if args[0].state and (rate := _rate(args[0])) is not None:
@@ -129,6 +137,8 @@ class Schedule(Measurement):
         if scheduler is None:
             return
         data |= {"type": type(scheduler).__name__, "first_count": float(scheduler.last_epoch)}
+        if optimizer in tap.loaded:
+            data["is_restored"] = True
         is_resumed = data["updates_done"] or saved is not None
         if is_resumed and scheduler.last_epoch <= max(1, len(update.passes)):
             following = next(rates_ahead(scheduler), None)
