@@ -24,7 +24,8 @@ RUN_SAMPLE = {
     "grad_carryover": "Norm of the gradients still present when the step's first backward began.",
     "optimizer_step": "The optimizer's own count of its updates, after this one.",
     "scheduler_step": "The learning-rate scheduler's count, if there is one.",
-    "loss_at_chance": "What a model that knows nothing would score, for standard mean losses.",
+    "loss_at_chance": "What a model that knows nothing would score, for standard mean losses. "
+    "Passes that are added up undivided multiply it.",
     "autocast_stale": "1 if autocast still serves weight casts from an earlier step.",
 }
 """Run-level, on sampled steps."""

@@ -54,7 +54,13 @@ class ConstantLoss(ConfiguredDetector):
             remedy="Make the reference a frozen copy: copy.deepcopy(model).requires_grad_(False)"
             ".eval(). With peft, compute it with the adapter disabled.",
             symptoms=("dpo loss stays at 0.6931", "rewards and margins are always zero"),
-            explains=("loss_plateau", "dead_module", "dead_adapter", "grad_vanishing"),
+            explains=(
+                "loss_plateau",
+                "dead_module",
+                "dead_adapter",
+                "grad_vanishing",
+                "adam_epsilon",
+            ),
         ),
     )
 
@@ -83,7 +89,8 @@ class ConstantLoss(ConfiguredDetector):
                 if self._reported:
                     yield ended(self.name, step.number)
                 return
-            self._zero_steps = self._zero_steps + 1 if step.values.get("grad_norm") == 0 else 0
+            is_zero = step.values.get("grad_norm", math.inf) <= _LEAST_GRADIENT
+            self._zero_steps = self._zero_steps + 1 if is_zero else 0
             if not self._reported and self._zero_steps >= self.steps and _is_ln2(level):
                 self._reported = True
                 yield self._without_gradient(since, step.number, level)
@@ -113,7 +120,8 @@ class ConstantLoss(ConfiguredDetector):
     def _without_gradient(self, since: int, step: int, level: float) -> Finding:
         return replace(
             self._finding(since, step, level),
-            message=f"The loss is {level:.4f} on every batch, and every gradient is exactly zero. "
+            message=f"The loss is {level:.4f} on every batch, and every gradient is zero, but for "
+            "rounding. "
             "That is ln 2, so the score that goes into the loss is always 0.",
             advice="Look for a factor of zero, such as DPO's beta, or for pairs whose chosen and "
             "rejected texts are the same after truncation.",

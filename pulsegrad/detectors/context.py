@@ -30,6 +30,8 @@ LARGE_TARGETS = {
 
 _CLASS_CHANCE = (0.5, 16)
 """The range of ln(classes), for two classes up to several million."""
+_MOST_PASSES = 128
+"""Few loops accumulate more."""
 _ROUNDING = 1e-12
 """A chance level that was computed as ln(classes) matches it this closely. A variance does not."""
 _OUTPUT_GROWTH = 3
@@ -69,11 +71,11 @@ def is_fixed(objective: LatestEvent) -> bool:
 
 
 def _counts_classes(chance: float) -> bool:
-    """Whether a chance level is the logarithm of a whole number."""
+    """Whether a chance level is the logarithm of a whole number, or that summed over passes."""
     lowest, highest = _CLASS_CHANCE
-    if not lowest < chance < highest:
-        return False
-    return abs(chance - math.log(round(math.exp(chance)))) < _ROUNDING
+    each = (chance / passes for passes in range(1, _MOST_PASSES + 1))
+    levels = (level for level in each if lowest < level < highest)
+    return any(abs(level - math.log(round(math.exp(level)))) < _ROUNDING for level in levels)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ _ADAPTER_CUT_OFF = (
     "With reentrant checkpointing, pass use_reentrant=False or call "
     "model.enable_input_require_grads(). Otherwise look for a detach() or a disabled adapter."
 )
+_ADAPTER_NOT_RUN = (
+    "It was not seen to run: check that it is active, and not merged (unmerge_adapter()). "
+    + _ADAPTER_CUT_OFF
+)
 
 
 @dataclass
@@ -258,6 +262,7 @@ class DeadModule(ConfiguredDetector):
         is_sure = bool(dead)
         if not is_sure:
             dead = self._dead(clock, _LONGER * self.steps)
+            is_sure = self._adapters and dead.keys() == self._watch.modules.keys()
         if is_solved:
             had_loss = self._first_real_loss is not None and self._first_real_loss < step
             if had_loss and any(self._watch.modules[name].lived for name in dead):
@@ -311,7 +316,8 @@ class DeadAdapter(DeadModule):
             "dead_adapter",
             "A LoRA adapter gets no gradient, so it learns nothing.",
             title="An adapter does not learn",
-            signal="As `dead_module`, for either factor of an adapter.",
+            signal="As `dead_module`, for either factor of an adapter. If no adapter at all has "
+            "run, that is a warning after twice `steps` updates.",
             look_alikes="One factor starts at zero, so the other has no gradient until the first "
             "update with a learning rate.",
             remedy="Make sure that only one factor starts at zero, and that the adapter is "
@@ -337,7 +343,7 @@ class DeadAdapter(DeadModule):
             last_step=step,
             module=adapters[0],
             modules=adapters,
-            advice="" if silence.zero else _ADAPTER_CUT_OFF,
+            advice="" if silence.zero else _ADAPTER_CUT_OFF if silence.ran else _ADAPTER_NOT_RUN,
             evidence={"adapters": len(adapters)},
             stat="grad_norm",
         )

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import mlflow
 import pytest
 from mlflow.utils import rest_utils
 
@@ -26,6 +27,8 @@ def test_a_wandb_login_is_found_where_the_client_keeps_it(name, found, tmp_path,
 @pytest.mark.slow
 def test_only_our_requests_to_databricks_are_tried_once():
     errors, tries = pytest.importorskip("databricks.sdk.errors"), []
+    if mlflow.__version__.startswith("2."):
+        pytest.skip("MLflow 2 has no retries of its own around the Databricks SDK")
 
     def refuse():
         tries.append(1)

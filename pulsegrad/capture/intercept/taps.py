@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,7 +13,7 @@ from pulsegrad._private import pytorch
 from pulsegrad._util.patching import swap
 from pulsegrad.capture.measure import MEASUREMENTS
 from pulsegrad.capture.moments.loss_graph import LossGraph
-from pulsegrad.capture.moments.tap import After, Before, Tap
+from pulsegrad.capture.moments.tap import After, AnyTap, Before, Tap
 from pulsegrad.capture.pause import pause
 
 Fail = Callable[[str, BaseException], None]
@@ -22,13 +22,24 @@ Fail = Callable[[str, BaseException], None]
 class _Wires:
     """One tap's wrappers. See ``Wires``."""
 
-    def __init__(self, name: str, undo: ExitStack, fail: Fail, changes: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        undo: ExitStack,
+        fail: Fail,
+        changes: Callable[[], None],
+        taps: Mapping[type[Tap], Tap],
+    ) -> None:
+        self._taps = taps
         self._name, self._undo, self._fail, self._changes = name, undo, fail, changes
         self._on = True
         undo.callback(self._switch_off)
 
     def _switch_off(self) -> None:
         self._on = False
+
+    def tap(self, cls: type[AnyTap]) -> AnyTap:
+        return cast(AnyTap, self._taps[cls])
 
     def expect_changes(self) -> None:
         self._changes()
@@ -73,7 +84,7 @@ class Taps:
         self.by_class: dict[type[Tap], Tap] = {}
         self._on_backward: list[tuple[_Wires, Tap]] = []
         for cls in dict.fromkeys(tap for measurement in MEASUREMENTS for tap in measurement.taps):
-            wires = _Wires(f"the tap {cls.__name__}", undo, fail, expect_changes)
+            wires = _Wires(f"the tap {cls.__name__}", undo, fail, expect_changes, self.by_class)
             tap = self.by_class[cls] = cls(wires)
             if cls.before_backward is not Tap.before_backward:
                 self._on_backward.append((wires, tap))

@@ -23,7 +23,8 @@ _MASKS = {"Add", "MaskedFill", "Where", "Expand", "Maximum"}
 _HIDDEN = Note(
     "coverage",
     "attention",
-    "attention logits are not observed, as happens under checkpointing or with a custom kernel",
+    "attention logits are not observed, as happens under checkpointing, with a custom kernel, "
+    "or if no gradient flows through them",
 )
 _LARGE, _MULTIPLIED = 20.0, 2.5
 """Healthy logits may pass the first, but seldom grow by the second between two samples."""

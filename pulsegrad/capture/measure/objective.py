@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from pulsegrad._private import saved_tensors
 from pulsegrad.capture.attribution.backward_passes import BackwardPass
+from pulsegrad.capture.measure.data.heads import BINARY
+from pulsegrad.capture.measure.data.operations import RESHAPES, Op
+from pulsegrad.capture.measure.data.traced import TracedGraphs
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement, When
 from pulsegrad.capture.moments.step import Step
-from pulsegrad.capture.moments.tap import Tap
+from pulsegrad.capture.moments.tap import Tap, Wires
 from pulsegrad.capture.moments.update import Update
 from pulsegrad.capture.tensors import graph
 from pulsegrad.capture.tensors.nested import first_tensor
@@ -23,6 +27,12 @@ _SUPERVISED = {
     *("NllLoss", "NllLoss2D", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"),
     *("MseLoss", "SmoothL1Loss", "HuberLoss", "Pow", "Abs"),
 }
+_TRACED_PASSING = RESHAPES | {name.lower() for name in _PASSING}
+_TRACED_SUPERVISED = {"l1loss", *(name.lower() for name in _SUPERVISED)}
+_COMPILED = "CompiledFunction"
+
+Within = Callable[[graph.Node], Op | None]
+"""Gives the supervised loss that a compiled function ends in, if it does."""
 
 
 def _smooths(node: graph.Node) -> bool:
@@ -37,20 +47,36 @@ def _smooths(node: graph.Node) -> bool:
     return False
 
 
-def supervised_loss(node: graph.Node, depth: int = 0) -> graph.Node | None:
+def _traced_loss(op: Op, depth: int = 0) -> Op | None:
+    """What ``supervised_loss`` finds, within a compiled graph."""
+    if op.name in _TRACED_SUPERVISED:
+        return op
+    sources = op.trained_inputs
+    if depth > 6 or not sources:
+        return None
+    if op.name == "add":
+        terms = [_traced_loss(source, depth + 1) for source in sources]
+        return terms[0] if all(terms) else None
+    has_weights = op.name == "mul" and any(x.shape for x in op.inputs if x and not x.needs_grad)
+    if op.name not in _TRACED_PASSING or has_weights or len(sources) > 1:
+        return None
+    return _traced_loss(sources[0], depth + 1)
+
+
+def supervised_loss(node: graph.Node, within: Within, depth: int = 0) -> graph.Node | None:
     """The node of a standard loss against targets, if the root is a sum of nothing else."""
     operation = graph.operation(node)
-    if operation in _SUPERVISED:
+    if operation in _SUPERVISED or (operation == _COMPILED and within(node)):
         return node
     if depth > 6 or (operation != "Add" and operation not in _PASSING):
         return None
     sources = graph.inputs(node)
     if operation == "Add":
-        terms = [supervised_loss(s, depth + 1) for s in sources if not _smooths(s)]
+        terms = [supervised_loss(s, within, depth + 1) for s in sources if not _smooths(s)]
         return terms[0] if terms and all(term is not None for term in terms) else None
     if operation == "Mul" and depth and getattr(saved_tensors.saved(node, "other"), "ndim", 0):
         return None  # Weights for each example: log-probabilities times advantages.
-    return supervised_loss(sources[0], depth + 1) if len(sources) == 1 else None
+    return supervised_loss(sources[0], within, depth + 1) if len(sources) == 1 else None
 
 
 def terms(node: graph.Node) -> int:
@@ -78,6 +104,33 @@ def chance(node: graph.Node) -> float | Tensor | None:
     return torch.var(target.detach()[:256].float(), dim=0).mean()
 
 
+def _traced_chance(loss: Op) -> float | None:
+    """The same within a compiled graph, which shows no targets."""
+    if loss.setting("reduction") not in (None, "mean"):
+        return None
+    if loss.name == "nllloss" and loss.first and len(loss.first.shape) > 1:
+        return math.log(loss.first.shape[1])
+    return math.log(2) if loss.name in BINARY else None
+
+
+def _is_undivided(root: graph.Node, loss: graph.Node) -> bool:
+    """Whether the loop adds this loss whole to those of the step's other passes."""
+    while root is not loss and len(sources := graph.inputs(root)) == 1:
+        if graph.operation(root) in ("Div", "Mul"):
+            factor = saved_tensors.saved(root, "other")
+            if factor is None or not factor.is_cpu or factor.dim() or factor.item() != 1:
+                return False
+        root = sources[0]
+    return root is loss and graph.operation(loss) != _COMPILED
+
+
+class _Chance:
+    """That of one step's first pass."""
+
+    level: float | Tensor | None = None
+    is_undivided = False
+
+
 _NOT_SUPERVISED = -1
 _SHORT = 1 / 3
 """A batch under this share of the usual size has a loss too noisy to judge."""
@@ -88,8 +141,20 @@ _DECAY = 0.9
 class LossTerms(Tap):
     """Notes for each pass how many values its loss averages over."""
 
+    def __init__(self, wires: Wires) -> None:
+        super().__init__(wires)
+        self._traced: WeakKeyDictionary[type, Op | None] = WeakKeyDictionary()
+        """By the class of a compiled function's node. Each graph has a class of its own."""
+
+    def within(self, node: graph.Node) -> Op | None:
+        """The supervised loss that a compiled function ends in, if it does."""
+        if type(node) not in self._traced:
+            result = self.wires.tap(TracedGraphs).result_of(node, ())
+            self._traced[type(node)] = result and _traced_loss(result)
+        return self._traced[type(node)]
+
     def before_backward(self, loss: LossGraph) -> int:
-        node = supervised_loss(loss.roots[0]) if len(loss.roots) == 1 else None
+        node = supervised_loss(loss.roots[0], self.within) if len(loss.roots) == 1 else None
         return _NOT_SUPERVISED if node is None else terms(node)
 
 
@@ -98,7 +163,7 @@ class Objective(Measurement):
 
     name = "the objective"
     when = When.UNLESS_ROUTINE
-    taps = (LossTerms,)
+    taps = (LossTerms, TracedGraphs)
 
     def __init__(self, run: MeasuredRun) -> None:
         super().__init__(run)
@@ -109,10 +174,18 @@ class Objective(Measurement):
         self._has_lasted = False
 
     def before_backward(self, step: Step, loss: LossGraph, first: bool) -> None:
-        if step.reads_graph and len(loss.roots) == 1:
-            node = supervised_loss(loss.roots[0])
-            if node is not None and (level := chance(node)) is not None:
-                step.scalar("loss_at_chance", level)
+        if step.trace is None or step.passes > 1 or len(loss.roots) != 1:
+            return
+        within = self.run.tap(LossTerms).within
+        if (node := supervised_loss(loss.roots[0], within)) is not None:
+            traced = within(node) if graph.operation(node) == _COMPILED else None
+            found = step.part(_Chance)
+            found.level = _traced_chance(traced) if traced else chance(node)
+            found.is_undivided = _is_undivided(loss.roots[0], node)
+
+    def _record_chance(self, step: Step, passes: int) -> None:
+        if step.trace and (level := (found := step.part(_Chance)).level) is not None:
+            step.scalar("loss_at_chance", level * passes if found.is_undivided else level)
 
     def batch_share(self, count: int, passes: Sequence[BackwardPass]) -> float:
         """For a step's short batch, its size over the usual size. 1 for any other."""
@@ -131,6 +204,7 @@ class Objective(Measurement):
         sizes = [item.notes[LossTerms] for item in update.passes if LossTerms in item.notes]
         if not (sizes and update.first):
             return
+        self._record_chance(step, len(sizes))
         kind = sizes[0] != _NOT_SUPERVISED, self.model.has_rival
         if kind != self._kind:
             self._kind = kind

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeVar, cast
+from typing import ClassVar, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,14 +14,12 @@ from pulsegrad.capture.attribution.trained_model import TrainedModel
 from pulsegrad.capture.moments.calls import ModelCall, ModuleCall
 from pulsegrad.capture.moments.loss_graph import LossGraph
 from pulsegrad.capture.moments.step import Step
-from pulsegrad.capture.moments.tap import Tap
+from pulsegrad.capture.moments.tap import AnyTap, Tap
 from pulsegrad.capture.moments.update import Update
 from pulsegrad.capture.tensors.norms import NormPlans
 from pulsegrad.config.settings import Settings
 from pulsegrad.parts import Probe
 from pulsegrad.records import Note
-
-AnyTap = TypeVar("AnyTap", bound=Tap)
 
 
 class When(enum.Enum):
@@ -72,6 +70,13 @@ class MeasuredRun:
     def not_applicable(self, step: Step, why: str, *kinds: str) -> None:
         """These kinds of fault cannot occur in this run."""
         self._set_status(step, kinds, "not_applicable", why)
+
+    def not_in_batch(self, step: Step, why: str, *kinds: str) -> None:
+        """The batch has nothing to check for these. That holds only if the model's calls are seen."""
+        if step.calls:
+            self.not_applicable(step, why, *kinds)
+        else:
+            self.could_not_check(step, "no call of the model was seen", *kinds)
 
     def could_not_check(self, step: Step, why: str, *kinds: str) -> None:
         """These kinds of fault may be there, unseen. Coverage lists them."""

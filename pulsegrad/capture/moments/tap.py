@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from pulsegrad.capture.moments.loss_graph import LossGraph
 
+AnyTap = TypeVar("AnyTap", bound="Tap")
 Before = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 """Takes a call's arguments, ``self`` first for a method, and its keyword arguments."""
 After = Callable[[tuple[Any, ...], dict[str, Any], Any, Any], None]
@@ -24,6 +25,9 @@ class Wires(Protocol):
         The listeners run on the caller's thread. They are left out while that thread is paused or
         is being traced by torch.compile. If one raises, its tap is switched off with a note.
         """
+
+    def tap(self, cls: type[AnyTap]) -> AnyTap:
+        """Another tap that some measurement names. Do not ask for it in ``__init__``."""
 
     def expect_changes(self) -> None:
         """Something unusual has happened, so the step under way must not take the fast path."""

@@ -27,7 +27,8 @@ from pulsegrad.records import Note
 _MOST_CALLS = 8
 """So many of the calls before a step's first backward pass are made twice."""
 _INSIDE_A_FUNCTION = (
-    "the model is called inside a compiled function. To see them, compile the model itself"
+    "the model is called inside a compiled function. To see them and the batches, compile the "
+    "model itself, or in Lightning the network inside the LightningModule"
 )
 
 

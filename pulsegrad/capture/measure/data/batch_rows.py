@@ -78,7 +78,7 @@ class BatchRows(Measurement):
         stream = next(self.run.tap(Loaders).streams(), None)
         tensors = [t for call in step.calls for t in call.tensors().values() if t.dim()]
         if stream is None or not stream.batches or not tensors:
-            self.run.not_applicable(step, "no batch from a DataLoader was seen", _KIND)
+            self.run.not_in_batch(step, "no batch from a DataLoader was seen", _KIND)
             return
         self.run.checked(step, _KIND)
         latest, given = stream.batches[-1], max(tensors, key=Tensor.numel)

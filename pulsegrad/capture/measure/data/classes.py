@@ -132,7 +132,7 @@ class Classes(Measurement):
         inputs = [] if classes is None else _inputs_of(step.calls[0])
         if classes is None or not any(len(tensor) == len(classes) for tensor in inputs):
             why = f"no single loss gives one class to each of {_FEWEST_ROWS} rows or more"
-            self.run.not_applicable(step, why, _CONFLICT, _ONE_CLASS)
+            self.run.not_in_batch(step, why, _CONFLICT, _ONE_CLASS)
             self.when = self.when if is_early else When.NEVER
             return
         self.run.checked(step, _ONE_CLASS)

@@ -121,7 +121,7 @@ class ConstantTargets(Measurement):
                 self._note(step.part(_Pass), found)
             elif self._has_looked or step.count >= _LAST_SEARCH:
                 if not self._has_looked:
-                    self.run.not_applicable(step, NONE_FOUND, _KIND)
+                    self.run.not_in_batch(step, NONE_FOUND, _KIND)
                 self.when = When.NEVER
 
     def _note(self, running: _Pass, found: OnlyLoss) -> None:

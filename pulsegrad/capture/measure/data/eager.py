@@ -7,7 +7,7 @@ from copy import copy
 from functools import cached_property, lru_cache
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from pulsegrad._private import graphs, saved_tensors
 from pulsegrad.capture.measure.data.loss_lines import line_of
@@ -70,12 +70,9 @@ Known = dict[tuple[graph.Node, int], Op]
 def _op(node: graph.Node, place: int, traced: TracedGraphs, known: Known) -> Op:
     if (op := known.get((node, place))) is None:
         op = EagerOp(node, place, traced, known)
-        if op.name == "compiledfunction":
-            leaves = (getattr(earlier, "variable", None) for earlier in graph.inputs(node))
-            parameters = {id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter)}
-            if (result := traced.result(parameters, op.shape)) is not None:
-                op = copy(result)
-                op.node, op.place = node, place
+        if op.name == "compiledfunction" and (result := traced.result_of(node, op.shape)):
+            op = copy(result)
+            op.node, op.place = node, place
         known[node, place] = op
     return op
 

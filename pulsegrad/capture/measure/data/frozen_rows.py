@@ -74,7 +74,7 @@ class FrozenTokens(Judge):
 
     def judge(self, scene: Scene, facts: ModelFacts) -> Fault | Unseen | None:
         if not (facts.has_decoder or any(head.shift is not None for head in scene.heads)):
-            return unseen_next_tokens(scene)
+            return unseen_next_tokens(scene, facts)
         if isinstance(self._blank, Unseen):
             return self._blank
         for targets in scene.targets[:1]:

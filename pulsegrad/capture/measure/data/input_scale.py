@@ -136,7 +136,7 @@ class InputScale(Measurement):
         found = step.part(_First)
         if found.layer is None or found.sample is None:
             if step.count > 1:
-                self.run.not_applicable(
+                self.run.not_in_batch(
                     step, "no layer was seen to read the inputs as they are", _KIND
                 )
             return

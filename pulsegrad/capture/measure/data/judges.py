@@ -32,8 +32,10 @@ def next_tokens(scene: Scene) -> Sequences | None:
     return next((head for head in scene.heads if head.shift == 1), None)
 
 
-def unseen_next_tokens(scene: Scene) -> Unseen:
+def unseen_next_tokens(scene: Scene, facts: ModelFacts) -> Unseen:
     """Why there is none."""
+    if facts.is_causal_lm and scene.takes_labels and not scene.heads:
+        return Unseen("the loss's targets do not line up with the tokens", "could_not_check")
     if scene.targets:
         return Unseen(NO_NEXT_TOKENS)
     return Unseen("no targets were found in the loss")

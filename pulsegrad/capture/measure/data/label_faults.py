@@ -68,7 +68,7 @@ class LabelShift(Judge):
     def judge(self, scene: Scene, facts: ModelFacts) -> Fault | Unseen | None:
         heads = [head for head in scene.heads if head.shift is not None]
         if not heads:
-            return unseen_next_tokens(scene)
+            return unseen_next_tokens(scene, facts)
         head, shifts = heads[0], {head.shift or 0 for head in heads}
         if 1 in shifts or len(shifts) > 1:
             return None
@@ -147,7 +147,7 @@ class EndTokenMasked(Judge):
     def judge(self, scene: Scene, facts: ModelFacts) -> Fault | Unseen | None:
         head = next_tokens(scene)
         if head is None and not (facts.writes_answers and scene.targets):
-            return unseen_next_tokens(scene)
+            return unseen_next_tokens(scene, facts)
         if scene.ranks_texts:
             return Unseen("the loss compares texts, and does not imitate them")
         if head:

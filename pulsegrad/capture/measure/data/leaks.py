@@ -119,7 +119,10 @@ class Leaks(Measurement):
             return
         probe = Probe(notes.call, self.model.index.names)
         try:
-            if head is not None:
+            if head is not None and head.has_prefix:
+                why = "the model puts positions of its own before the tokens"
+                self.run.could_not_check(step, why, FUTURE, PACKING)
+            elif head is not None:
                 self._along_the_sequence(step, probe, notes.call, head, scene.has_code)
             elif notes.snapshot.has_tokens:
                 self.run.not_applicable(step, NO_NEXT_TOKENS, FUTURE, PACKING)

@@ -76,7 +76,7 @@ class SeenFutureLeak(Judge):
         self._has_code |= scene.has_code
         self._has_context |= scene.has_context
         if (head := next_tokens(scene)) is None:
-            return unseen_next_tokens(scene)
+            return unseen_next_tokens(scene, facts)
         if facts.reconstructs or self._has_code:
             return Unseen("an autoencoder may see what it predicts")
         is_alone = not (self._has_context or facts.has_decoder)
@@ -106,7 +106,7 @@ class SeenPackingLeak(Judge):
 
     def judge(self, scene: Scene, facts: ModelFacts) -> Fault | Unseen | None:
         if (head := next_tokens(scene)) is None:
-            return unseen_next_tokens(scene)
+            return unseen_next_tokens(scene, facts)
         starts = borders(head.like_ids(head.inputs.positions), real_tokens(head))[:, 1:]
         if not starts.any():
             return Unseen("the positions never restart within a row")

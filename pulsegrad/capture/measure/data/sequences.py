@@ -53,6 +53,8 @@ class Sequences(NamedTuple):
     transposed: bool
     """Whether the model takes its ids sequence first."""
     chances: Array | None
+    has_prefix: bool = False
+    """Whether the model's outputs have positions of its own before those of ``ids``."""
 
     def like_ids(self, array: Array | None) -> Array | None:
         """A mask or positions in the layout of ``ids``, if they have one value for each."""
@@ -121,6 +123,25 @@ def _layouts(inputs: Inputs, targets: Targets) -> Iterator[Sequences]:
                 yield Sequences(inputs, ids, placed, shift, transposed, chances)
 
 
+def _behind_a_prefix(inputs: Inputs, targets: Targets) -> Iterator[Sequences]:
+    """For a model that puts positions of its own before the tokens, as prompt tuning does."""
+    rows, length = inputs.ids.shape
+    width, left = divmod(targets.ids.size, rows)
+    if left or width <= length:
+        return
+    in_rows = targets.ids.reshape(rows, width)
+    # The last position may have been cut off, since it has no target.
+    for prefix in (width - length, width - length + 1):
+        # The prefix's last position may be asked for the first token.
+        if (in_rows[:, : prefix - 1] >= 0).any():
+            continue
+        placed = _placed(in_rows[:, prefix:], 0, length, -1)
+        # Where the prefix ends is a guess, so only a plain answer counts.
+        shift = shift_of(inputs.ids, placed)
+        if shift == 1 or (shift == 2 and prefix == width - length):
+            yield Sequences(inputs, inputs.ids, placed, shift, False, None, has_prefix=True)
+
+
 def line_up(candidates: list[Inputs], targets: Targets) -> Sequences | None:
     """The best reading: next tokens, then another shift, then labels that merely fit."""
     others = []
@@ -129,7 +150,11 @@ def line_up(candidates: list[Inputs], targets: Targets) -> Sequences | None:
             if found.shift == 1:
                 return found
             others.append(found)
-    others.sort(key=lambda found: (found.shift is None, not found.inputs.reaches_scores))
+    for inputs in candidates:
+        others += _behind_a_prefix(inputs, targets)
+    others.sort(
+        key=lambda found: (found.shift != 1, found.shift is None, not found.inputs.reaches_scores)
+    )
     return others[0] if others else None
 
 

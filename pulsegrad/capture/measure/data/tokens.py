@@ -32,7 +32,7 @@ class _Pass:
 
     snapshot: Snapshot | None = None
     attention: ModuleCall | None = None
-    """The last attention layer before it that was given a mask, or None in its place."""
+    """The first attention layer of the kind that ran last. An image's encoder may come before."""
 
 
 class Tokens(Measurement):
@@ -88,8 +88,10 @@ class Tokens(Measurement):
     def forward(self, step: Step, call: ModuleCall) -> None:
         is_wanted = call.info.role == "attention" and "attention_mask" in call.kwargs
         if is_wanted and step.count <= _LAST_CLOSE_LOOK and not step.passes:
-            kwargs = {key: call.kwargs.get(key) for key in ("attention_mask", "is_causal")}
-            step.part(_Pass).attention = call._replace(args=(), kwargs=kwargs, output=None)
+            running = step.part(_Pass)
+            if running.attention is None or type(running.attention.module) is not type(call.module):
+                kwargs = {key: call.kwargs.get(key) for key in ("attention_mask", "is_causal")}
+                running.attention = call._replace(args=(), kwargs=kwargs, output=None)
 
     def before_backward(self, step: Step, loss: LossGraph, first: bool) -> None:
         is_early = step.count <= _LAST_CLOSE_LOOK

@@ -160,8 +160,15 @@ class TracedGraphs(Tap):
         if found.results:
             self.sketches.append(found)
 
-    def result(self, parameters: Set[int], shape: tuple[int, ...]) -> TracedOp | None:
-        """The latest graph's result that fits a compiled node. None unless exactly one does."""
+    def result_of(self, node: Any, shape: tuple[int, ...]) -> TracedOp | None:
+        """The traced result of this shape, for the autograd node of a compiled function."""
+        leaves = (getattr(earlier, "variable", None) for earlier, _ in node.next_functions)
+        return self._result(
+            {id(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}, shape
+        )
+
+    def _result(self, parameters: Set[int], shape: tuple[int, ...]) -> TracedOp | None:
+        """The latest graph's that takes these parameters. None unless exactly one fits."""
         for found in reversed(list(self.sketches)):
             if found.parameters != parameters:
                 continue

@@ -94,7 +94,7 @@ class UnseenClasses(Measurement):
             given = step.calls[-1].first_tensor() if step.calls else None
             is_by_row = found and given is not None and found.targets.shape == given.shape[:1]
             if not (found and is_by_row and 0 < found.classes <= _MOST_CLASSES):
-                self.run.not_applicable(self.run.aside, _NO_CLASSES, _KIND)
+                self.run.not_in_batch(step, _NO_CLASSES, _KIND)
                 self.when = When.NEVER
                 return
             self._layer, self._classes = found.layer, found.classes

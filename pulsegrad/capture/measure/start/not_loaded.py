@@ -18,6 +18,8 @@ _A_PART = 0.2
 """Keys that pair up only by their shapes must be this share."""
 _LARGEST_HEAD = 3
 """In matrices."""
+_COMPILED = "_orig_mod."
+"""What torch.compile adds to keys. It may come on top of another difference."""
 
 Shape = tuple[int, ...] | None
 
@@ -28,7 +30,9 @@ def _numbers(key: str) -> tuple[str, ...]:
 
 def _is_respelt(first: str, second: str) -> bool:
     """Whether two keys differ by a wrapper's name, or in their last word (gamma for weight)."""
-    short, long = sorted((first.split("."), second.split(".")), key=len)
+    short, long = sorted(
+        (key.replace(_COMPILED, "").split(".") for key in (first, second)), key=len
+    )
     if len(short) == len(long):
         return len(short) > 1 and short[:-1] == long[:-1]
     rest = iter(long)
@@ -83,6 +87,8 @@ def _is_mistake(load: Load, missing: Sequence[Slot], twins: Mapping[str, str]) -
 
 def _difference(ours: str, theirs: str) -> dict[str, str]:
     """The prefix that one key has and the other lacks."""
+    if _COMPILED in theirs and _COMPILED not in ours and not theirs.endswith(ours):
+        return {"remove": _COMPILED}
     shared = len(os.path.commonprefix([ours[::-1], theirs[::-1]]))  # noqa: RUF071 (not paths)
     if shared == len(ours):
         return {"remove": theirs[:-shared]}

@@ -1,0 +1,154 @@
+"""Ways of fine-tuning under which a fault must be found just as in a plain, eager loop."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import pulsegrad as pug
+from pulsegrad import testing
+from pulsegrad.detectors.constant_loss import ConstantLoss
+from tests.capture.frameworks import tiny_gpt
+from tests.helpers import batch, mlp, warnings_of
+
+pytestmark = pytest.mark.slow
+
+
+def texts(rows=8, length=12):
+    return torch.randint(1, 64, (rows, length))
+
+
+def tune(model, steps, batch_of, call=None):
+    device = next(model.parameters()).device
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-3)
+    for _ in range(steps):
+        given = {name: tensor.to(device) for name, tensor in batch_of().items()}
+        (model if call is None else call)(**given).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def copied():
+    return {"input_ids": (ids := texts()), "labels": ids}
+
+
+def status_of(kind):
+    return next(check.status for check in pug.load().checks if check.kind == kind)
+
+
+@pytest.mark.parametrize("virtual_tokens", [1, 4])
+@pytest.mark.parametrize("shifts", [False, True])
+def test_labels_are_read_behind_a_prompts_virtual_tokens(shifts, virtual_tokens, device):
+    import peft
+
+    def batch_of():
+        ids = texts(length=13)
+        return {"input_ids": ids[:, :12], "labels": ids[:, 1:] if shifts else ids[:, :12]}
+
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=virtual_tokens)
+    with pug.init(deep_checks=True):
+        tune(peft.get_peft_model(tiny_gpt(), config).to(device), 10, batch_of)
+    assert warnings_of(pug.load()) == ["label_shift"] * shifts
+    assert status_of("label_shift") == ("failed" if shifts else "passed")
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_adapters_that_were_left_merged(merges):
+    import peft
+
+    config = peft.LoraConfig(fan_in_fan_out=True, modules_to_save=["ln_f"])
+    with pug.init():
+        model = peft.get_peft_model(tiny_gpt(), config)
+        if merges:
+            model.merge_adapter()
+        tune(model, 24, copied)
+    assert warnings_of(pug.load()) == ["dead_adapter"] * merges
+    assert all("unmerge_adapter" in f.advice for f in pug.load().findings[: int(merges)])
+
+
+def test_an_adapter_that_does_not_load_is_not_taken_for_the_base_model():
+    import peft
+
+    with pug.init():
+        model = peft.get_peft_model(tiny_gpt(), peft.LoraConfig(fan_in_fan_out=True))
+        saved = peft.get_peft_model_state_dict(model)
+        keys = {key.replace(".model.", "._orig_mod.model."): value for key, value in saved.items()}
+        model.load_state_dict(keys, strict=False)
+        tune(model, 3, copied)
+    (found,) = pug.load().findings
+    assert found.message.startswith("4 of the") and "`_orig_mod.`" in found.advice
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_loss_inside_the_compiled_model_is_known_for_a_standard_one(compiled):
+    with pug.init():
+        model = tiny_gpt().eval()
+        tune(model, 10, copied, torch.compile(model, backend="aot_eager") if compiled else None)
+    assert warnings_of(pug.load()) == ["eval_mode"]
+    assert set(pug.load().series("loss_at_chance").values) == {math.log(64)}
+
+
+def test_a_compiled_policy_gradient_is_no_standard_loss():
+    class Policy(nn.Linear):
+        def forward(self, x, actions, advantages):
+            return (
+                F.cross_entropy(super().forward(x), actions, reduction="none") * advantages
+            ).mean()
+
+    model = Policy(8, 3)
+    compiled, optimizer = (
+        torch.compile(model, backend="aot_eager"),
+        torch.optim.Adam(model.parameters()),
+    )
+    with pug.init():
+        for _ in range(3):
+            compiled(*batch(), torch.randn(16)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [event.data["supervised"] for event in pug.load().events("objective")] == [False]
+
+
+def test_batches_inside_a_compiled_function_are_said_to_be_unchecked():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    loss_of = torch.compile(lambda x, y: F.cross_entropy(model(x), y), backend="aot_eager")
+    with pug.init():
+        for _ in range(10):
+            loss_of(*batch()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    kinds = "constant_targets", "one_class_batches", "unseen_classes"
+    assert set(map(status_of, kinds)) == {"could_not_check"}
+
+
+@pytest.mark.parametrize(("divisor", "times"), [(1, 4), (4, 1)])
+def test_chance_is_that_of_the_loss_as_the_passes_add_it_up(divisor, times, device):
+    model = mlp().to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    with pug.init():
+        for _ in range(5):
+            for _ in range(4):
+                x, y = (tensor.to(device) for tensor in batch())
+                (F.cross_entropy(model(x), y) / divisor).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert set(pug.load().series("loss_at_chance").values) == {times * math.log(3)}
+
+
+def test_a_leak_under_checkpointing_is_placed_in_the_first_layer():
+    from transformers import BertConfig, BertLMHeadModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    with pug.init():
+        model = BertLMHeadModel(BertConfig(vocab_size=64, num_hidden_layers=3, **sizes))
+        model.gradient_checkpointing_enable()
+        tune(model, 5, copied)
+    (found,) = (f for f in pug.load().findings if f.kind == "future_leak")
+    assert found.module.startswith("bert.encoder.layer.0.")
+
+
+def test_a_loss_of_ln_2_whose_gradients_are_only_rounding():
+    window = testing.make_window(loss=[math.log(2)] * 20, grad_norm=[1e-7, 3e-8] * 10)
+    assert [f.kind for f in testing.run_detector(ConstantLoss, window)] == ["constant_loss"]
