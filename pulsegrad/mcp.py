@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pulsegrad._util.codec import jsonable
-from pulsegrad._util.text import hint
+from pulsegrad._util.text import encodable, hint
 from pulsegrad._version import __version__
 from pulsegrad.config.plugins import Plugins
 from pulsegrad.config.settings import load_settings, store_dir
@@ -42,15 +42,17 @@ _INSTRUCTIONS = (
 
 
 def _bounded(value: Any) -> Any:
-    if isinstance(value, str) and len(value) > _MOST_CHARACTERS:
-        return value[:_MOST_CHARACTERS] + "..."
+    if isinstance(value, str):
+        return encodable(value[:_MOST_CHARACTERS]) + "..." * (len(value) > _MOST_CHARACTERS)
     if isinstance(value, list):
         more = (
             [f"and {len(value) - 20} more"] if len(value) > 20 and isinstance(value[0], str) else []
         )
         return [_bounded(item) for item in value[: 20 if more else _MOST_ITEMS]] + more
     if isinstance(value, dict):
-        return {key[:200]: _bounded(item) for key, item in list(value.items())[:_MOST_ITEMS]}
+        return {
+            encodable(key[:200]): _bounded(item) for key, item in list(value.items())[:_MOST_ITEMS]
+        }
     return value
 
 

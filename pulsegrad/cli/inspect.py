@@ -179,7 +179,7 @@ def replay(
 ) -> None:
     """Run today's detectors over a stored run."""
     from pulsegrad.config.settings import load_settings
-    from pulsegrad.pipeline.replay import replay_run, save_findings
+    from pulsegrad.pipeline.replay import replay_run, save_findings, with_the_rest
 
     stored = open_run(run, folder)
     result = replay_run(stored, load_settings(detectors=list(names) or None))
@@ -194,7 +194,8 @@ def replay(
             saved=save,
         )
         return
-    show_findings(stored.run, result.findings)
+    # Those of the other detectors stand, so the verdict takes them in.
+    show_findings(stored.run, with_the_rest(stored, result) if names else result.findings)
     out = console()
     out.print()
     if lacking := sorted({stat for stats in result.missing.values() for stat in stats}):
@@ -204,6 +205,9 @@ def replay(
                 f"{', '.join(result.missing)}."
             )
         )
+    if names:
+        found = count(len(result.findings), "finding")
+        out.print(plain(f"{', '.join(names)} gave {found}. Any others are the stored ones."))
     for name, error in result.failures.items():
         out.print(plain(f"{name} failed: {error}"))
     out.print("Per-module values are stored only for sampled steps, and around findings.")

@@ -260,6 +260,8 @@ def compare(
 
     if as_json and output == "-":
         raise click.UsageError("--json and -o - both print to stdout: choose one.")
+    if output and output.lower().endswith((".csv", ".tsv", ".json", ".xlsx")):
+        raise click.UsageError("-o writes an HTML page. For the table as data, pass --json.")
     folders, left_out = choose(store_dir(folder), runs, tags, last)
     stored = [StoredRun(path) for path in folders]
     table = tabulate(stored)

@@ -25,7 +25,10 @@ FALSE = {"0", "false", "no", "off", "n", "none", ""}
 def unquote(text: str) -> str:
     """Drop spaces, and the quotes that an env file may have left around a value."""
     text = text.strip()
-    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "\"'" else text
+    is_quoted = len(text) > 1 and text[0] == text[-1] in "\"'"
+    # In "a","b" the outer quotes are no pair.
+    are_items = is_quoted and re.fullmatch(rf"[^\[{{]*{text[0]}\s*[,;]\s*{text[0]}.*", text[1:-1])
+    return text[1:-1].strip() if is_quoted and not are_items else text
 
 
 def split(text: str) -> list[str]:

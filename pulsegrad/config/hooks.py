@@ -26,6 +26,8 @@ def check_hooks(holder: object) -> None:
             continue
         if name not in HOOKS:
             raise TypeError(f"there is no hook {name}. {hint(name, HOOKS)}")
+        if inspect.iscoroutinefunction(getattr(holder, name)):
+            raise TypeError(f"{name} must not be async: nothing would await it")
         parameters = [*inspect.signature(getattr(holder, name)).parameters.values()]
         unbound = isinstance(holder, type) and inspect.isfunction(
             inspect.getattr_static(holder, name)

@@ -6,9 +6,12 @@ import dataclasses
 import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
 from enum import Enum
 from itertools import islice
 from typing import Any
+from uuid import UUID
 
 from pulsegrad._util.secrets import HIDDEN, is_secret_name, scrub
 from pulsegrad.records import ConfigValue
@@ -18,6 +21,7 @@ _MOST_KEYS = 1000
 _MOST_ITEMS = 32
 _MOST_CHARACTERS = 500
 _DEEPEST = 8
+_READ_AS_TEXT = (str, os.PathLike, date, time, timedelta, Decimal, UUID, complex)
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -43,7 +47,7 @@ def _scalar(value: Any) -> str | int | float | bool | None:
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if isinstance(value, str | os.PathLike) or type(value).__name__ in ("dtype", "device"):
+    if isinstance(value, _READ_AS_TEXT) or type(value).__name__ in ("dtype", "device"):
         return scrub(str(value))[:_MOST_CHARACTERS]
     # Not its repr, which may be huge, or differ between equal runs by an address.
     return str(getattr(value, "__name__", type(value).__name__))

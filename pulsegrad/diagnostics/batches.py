@@ -55,6 +55,8 @@ class BatchInspector(WithHistory):
             return
         values = tensor.abs() if tensor.is_complex() else tensor
         masklike = values.dtype is torch.bool or _MAY_BE_CONSTANT.search(name)
+        # Bytes are pixels. Wider integers may be token ids.
+        values = values.float() if values.dtype is torch.uint8 else values
         if values.is_floating_point():
             if bad := int((values.isnan() if masklike else ~values.isfinite()).sum()):
                 yield (

@@ -152,7 +152,7 @@ class GradientConfusionMonitor(WithHistory):
         """One backward pass for each consecutive part of the batch."""
         with live.untouched(model) as inner:
             splits = min(self._splits, max(2, live.batch_size(x)))
-            parts = [grads for _, grads in live.split_gradients(inner, loss_fn, x, y, splits)]
+            parts = [part.grads for part in live.split_gradients(inner, loss_fn, x, y, splits)]
         sizes = [math.hypot(*norms(grads)) for grads in parts]
         cosines = [
             sum(

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pulsegrad._private import saved_tensors
 from pulsegrad.capture.attribution.model_index import named_modules
+from pulsegrad.capture.measure.objective import supervised_loss
 from pulsegrad.capture.pause import paused
 from pulsegrad.diagnostics.reports import Report
 from pulsegrad.guide.diagnostic_entries import KINDS
@@ -158,10 +160,26 @@ def _gradients(loss: Callable[[], Tensor], parameters: list[nn.Parameter]) -> Se
         return [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
 
 
+class Part(NamedTuple):
+    """Some rows of a batch."""
+
+    rows: int
+    grads: list[Tensor]
+    divisor: float | None
+    """What their mean cross-entropy divides by: the tokens that count, or the classes' weights."""
+
+
+def _divisor(loss: Tensor) -> float | None:
+    node = loss.grad_fn and supervised_loss(loss.grad_fn, within=lambda compiled: None)
+    is_mean = node is not None and saved_tensors.saved_setting(node, "reduction") == 1
+    total = saved_tensors.saved(node, "total_weight") if is_mean else None
+    return None if total is None else float(total.detach())
+
+
 def split_gradients(
     model: nn.Module, loss_fn: LossFunction, x: Any, y: Any, splits: int
-) -> Iterator[tuple[int, list[Tensor]]]:
-    """The size and the gradient of each part of a batch. ``.grad`` ends as it began."""
+) -> Iterator[Part]:
+    """The gradient of each part of a batch. ``.grad`` ends as it began."""
     size = batch_size(x)
     if not 2 <= splits <= size:
         raise ValueError(
@@ -174,14 +192,19 @@ def split_gradients(
     if not parameters:
         raise ValueError("The model has no trainable parameters.")
 
+    divisors = []
+
     def loss(rows: slice) -> Tensor:
-        return loss_fn(call(model, _rows(x, rows, size)), _rows(y, rows, size)).mean()
+        value = loss_fn(call(model, _rows(x, rows, size)), _rows(y, rows, size)).mean()
+        divisors.append(_divisor(value))
+        return value
 
     for part in range(splits):
         rows = slice(part * size // splits, (part + 1) * size // splits)
         with torch.enable_grad():
             grads = _gradients(partial(loss, rows), parameters)
-        yield (
+        yield Part(
             rows.stop - rows.start,
             [grad.to_dense().to(torch.promote_types(grad.dtype, torch.float32)) for grad in grads],
+            divisors[-1],
         )

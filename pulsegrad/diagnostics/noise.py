@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -122,6 +123,41 @@ def _square(tensors: list[Tensor]) -> float:
     return sum(norm * norm for norm in norms(tensors))
 
 
+class _Parts:
+    """What the estimate needs of a batch's parts. Their gradients are not kept."""
+
+    def __init__(self, parts: Iterable[live.Part], splits: int) -> None:
+        self.rows: list[int] = []
+        self.squares: list[float] = []
+        self.sketches = Sketches(max(splits, 1))
+        self.mean: list[Tensor] = []
+        """The gradient of the whole batch."""
+        self._weights: list[float] = []
+        for part in parts:
+            self.rows.append(part.rows)
+            self.squares.append(_square(part.grads))
+            self.sketches.add(part.grads)
+            self._weights.append(weight := part.rows if part.divisor is None else part.divisor)
+            self.mean = self.mean or [torch.zeros_like(grad) for grad in part.grads]
+            for total, grad in zip(self.mean, part.grads, strict=True) if weight else ():
+                total.add_(grad, alpha=weight)
+        self._per_row = sum(self._weights) / sum(self.rows)
+        for total in self.mean:
+            total.div_(sum(self._weights))
+
+    @property
+    def weigh_alike(self) -> bool:
+        """Not so if rows differ in their number of tokens, or in their classes' weights."""
+        return np.allclose(self._weights, self._per_row * np.array(self.rows), rtol=1e-3)
+
+    def evened(self, part: live.Part) -> live.Part:
+        """A part of ordinary weight that moves the batch's gradient just as far, to first order."""
+        share = 1.0 if part.divisor is None else part.divisor / (self._per_row * part.rows)
+        pairs = zip(self.mean, part.grads, strict=True)
+        grads = [mean.lerp(grad, share) if share else mean for mean, grad in pairs]
+        return live.Part(part.rows, grads, None)
+
+
 def estimate_gns(
     model: nn.Module,
     loss_fn: live.LossFunction,
@@ -133,25 +169,29 @@ def estimate_gns(
 ) -> NoiseReport:
     """Estimate the noise scale from one batch, with a backward pass for each of its parts.
 
-    ``loss_fn(outputs, targets)`` must be a mean over examples. By default a small model gets up to
-    512 parts and a large one 16. With ``history``, the result is smoothed over calls.
+    ``loss_fn(outputs, targets)`` must be a mean over examples, or torch's mean cross-entropy. By
+    default a small model gets up to 512 parts and a large one 16. With ``history``, the result is
+    smoothed over calls.
     """
     size = live.batch_size(x)
     if n_splits is None:
         pairs = bool(ModelIndex([model]).with_role("batch_norm"))
         small = sum(p.numel() for p in model.parameters()) < 200_000
         n_splits = max(2, min(size // 8 if pairs else size, 512 if small else 16))
-    total: list[Tensor] = []
-    counts, squares, sketches = [], [], Sketches(max(n_splits, 1))
-    with live.untouched(model) as inner:
-        for count, grads in live.split_gradients(inner, loss_fn, x, y, n_splits):
-            counts.append(count)
-            squares.append(_square(grads))
-            sketches.add(grads)
-            total = total or [torch.zeros_like(grad) for grad in grads]
-            for mean, grad in zip(total, grads, strict=True):
-                mean.add_(grad, alpha=count / size)
-    whole = _square(total)
+
+    def parts() -> Iterator[live.Part]:
+        with live.untouched(model) as inner:
+            yield from live.split_gradients(inner, loss_fn, x, y, n_splits)
+
+    found = _Parts(parts(), n_splits)
+    if not found.weigh_alike:  # This takes the whole batch's gradient, and so a second round.
+        found = _Parts(map(found.evened, parts()), n_splits)
+    counts, squares, sketches, whole = (
+        found.rows,
+        found.squares,
+        found.sketches,
+        _square(found.mean),
+    )
     noise = (float(np.dot(counts, squares)) - size * whole) / (n_splits - 1)
     spread = None
     if math.isfinite(noise):

@@ -163,9 +163,13 @@ class PlasticityProbe(WithHistory):
             f"The plasticity score is {overall:.2f}. In `{worst}`, {layers[worst][0]:.0%} of the "
             f"units are dormant, and the effective rank is {layers[worst][1]:.0%} of the most."
         )
+        is_low = overall < LOW_SCORE or layers[worst][0] > 0.9
+        kept = ((name, rows) for name, uses in self._rows.items() for rows in uses.values())
+        if broken := next((name for name, rows in kept if not rows.isfinite().all()), None):
+            problem = f"The features of `{broken}` are not finite, so the score says nothing."
         report = PlasticityReport(
             step=step,
-            warnings=(problem,) if overall < LOW_SCORE or layers[worst][0] > 0.9 else (),
+            warnings=(problem,) if is_low or broken else (),
             score=overall,
             dormant_fraction={name: values[0] for name, values in layers.items()},
             effective_rank={name: values[1] for name, values in layers.items()},

@@ -79,19 +79,24 @@ def _replay(stored: StoredRun, settings: Settings) -> Replay:
     return result
 
 
+def with_the_rest(stored: StoredRun, result: Replay) -> list[Finding]:
+    """The replay's findings, after the stored ones of the kinds that it did not look for."""
+    replaced = result.kinds | {finding.kind for finding in result.findings}
+    kept = [finding for finding in stored.findings if finding.kind not in replaced]
+    ids = {finding.id for finding in (*kept, *result.findings)}
+    kept = [f if f.caused_by in ids else replace(f, caused_by=None) for f in kept]
+    return [*kept, *result.findings]
+
+
 def save_findings(stored: StoredRun, result: Replay) -> None:
     """Replace the findings of the kinds that were looked for, and keep the others."""
     if stored.run.status is Status.RUNNING:
         raise StoreError(
             f"Run {stored.run.id} is still running, so its findings cannot be replaced."
         )
-    replaced = result.kinds | {finding.kind for finding in result.findings}
-    kept = [finding for finding in stored.findings if finding.kind not in replaced]
-    ids = {finding.id for finding in (*kept, *result.findings)}
-    kept = [f if f.caused_by in ids else replace(f, caused_by=None) for f in kept]
     assert stored.run.dir is not None
     try:
         with closing(RunWriter(stored.run.dir)) as writer:
-            writer.write(findings=[*kept, *result.findings], replace_findings=True)
+            writer.write(findings=with_the_rest(stored, result), replace_findings=True)
     except (sqlite3.Error, OSError) as error:
         raise StoreError(f"Cannot write to run {stored.run.id}: {error}.") from error

@@ -101,17 +101,16 @@ def unreadable_after(folder: Path) -> list[Path]:
 def find(root: Path, wanted: str | None = None, read_only: bool = False) -> Entry:
     """The newest run of that name, or the run with that id or id prefix; the latest by default.
 
+    "latest" means that too, even if a run has this name.
     The latest may be damaged. An older one in its place would be taken for it.
     """
     entries = []
     for entry in _entries(_folders(root, read_only)):
-        if wanted is None or (entry.run and wanted == entry.run.name):
+        if wanted in (None, "latest") or (entry.run and wanted == entry.run.name):
             return entry
         entries.append(entry)
     if not entries:
         raise StoreError(f"No runs in {root} yet. Add pug.init() to a training script, and run it.")
-    if wanted == "latest":
-        return entries[0]
     assert wanted is not None
     matches = [entry for entry in entries if entry.id == wanted]
     matches = matches or [entry for entry in entries if wanted and entry.id.startswith(wanted)]

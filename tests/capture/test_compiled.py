@@ -108,6 +108,28 @@ def test_statistics_are_those_of_the_eager_model(way):
     assert note(run) == ""
 
 
+def test_the_plain_model_is_heard_when_it_is_evaluated_and_nothing_compiles_again():
+    model = Net()
+    compiled, optimizer = compile_as("model", model), torch.optim.SGD(model.parameters(), 0.01)
+
+    def epoch():
+        model.train()
+        for x in torch.randn(6, 16, 4, 8):
+            compiled(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():
+            model.eval()(torch.randn(32, 4, 8) * 255)
+
+    counters.clear()
+    with pug.init():
+        epoch()
+        epoch()
+    epoch()
+    assert [finding.kind for finding in pug.load().findings] == ["eval_input_scale"]
+    assert counters["stats"]["unique_graphs"] == 1
+
+
 def test_the_extra_pass_does_not_wait_for_a_device(standin):
     assert watched("model", standin).table("act_std").steps.tolist() == [2, 3, 4]
 

@@ -227,3 +227,21 @@ def test_listing_runs_loads_no_numpy():
     assert "listed" in done.stdout
     assert "sqlite3" in done.stderr
     assert "numpy" not in done.stderr
+
+
+def test_replaying_one_detector_does_not_call_a_broken_run_healthy():
+    recorded(20, nan_at=10)
+    printed = cli("replay", "-d", "loss_spike").output
+    assert printed.startswith("CRITICAL: non_finite") and "loss_spike gave 0 findings" in printed
+
+
+def test_a_run_that_is_named_latest_does_not_stand_for_a_newer_one():
+    recorded(2, name="latest")
+    newer = recorded(2, name="newer")
+    assert pug.load().run.id == newer.run.id
+
+
+def test_a_comparison_is_not_written_as_html_into_a_csv_file():
+    recorded(2)
+    assert "--json" in cli("compare", "-o", "table.CSV", code=2).output
+    assert not Path("table.CSV").exists()

@@ -218,3 +218,8 @@ def test_the_mcp_server_serves_real_runs_without_torch(tmp_path, store_dir):
 
     asyncio.run(talk())
     assert before == {path: path.read_bytes() for path in store_dir.rglob("*") if path.is_file()}
+
+
+def test_mcp_spells_out_a_name_that_is_no_utf_8(store_dir):
+    recorded(2, name="caf\udce9")
+    assert Tools(store_dir).list_runs()["runs"][0]["name"] == "caf\\udce9"

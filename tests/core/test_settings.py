@@ -2,11 +2,14 @@
 
 import codecs
 import sys
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 
 import pulsegrad as pug
+from pulsegrad.config.hyperparameters import flatten
 from pulsegrad.config.settings import load_settings
 from tests.helpers import mlp, recorded, train, warnings_of
 
@@ -126,3 +129,23 @@ def test_the_store_and_the_console_have_their_own_switches(store_dir, capfd):
     assert session.findings[0].kind == "non_finite"
     assert not store_dir.exists()
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("typed", ['"a","b"', "'a', 'b'", '"a,b"', """'["a", "b"]'""", "a,b"])
+def test_a_list_may_be_quoted_whole_or_item_by_item(typed, monkeypatch):
+    monkeypatch.setenv("PULSEGRAD_TAGS", typed)
+    assert list(load_settings().tags) == ["a", "b"]
+
+
+def test_dates_in_a_config_keep_their_values():
+    config = flatten({"cutoff": date(2024, 1, 2), "share": Decimal("0.5")})
+    assert config == {"cutoff": "2024-01-02", "share": "0.5"}
+
+
+def test_an_async_hook_is_refused():
+    class Waits(pug.Sink):
+        async def pulsegrad_finding(self, finding):
+            pass
+
+    with pytest.raises(pug.SettingsError, match="must not be async"):
+        pug.init(sinks=[Waits()])

@@ -233,3 +233,34 @@ def test_an_activation_that_serves_two_layers_is_measured_for_each():
 def test_a_batch_may_be_a_dataclass():
     held = make_dataclass("Held", ["pixels"])(torch.tensor([1.0, math.nan]))
     assert "`inputs.pixels` has 1 non-finite" in d.BatchInspector().inspect(held).warnings[0]
+
+
+@pytest.mark.parametrize("options", [{"weight": [1.0, 1.0, 10.0]}, {"ignore_index": 0}])
+def test_the_noise_scale_of_a_loss_whose_rows_weigh_differently(options, device):
+    torch.manual_seed(0)
+    model = mlp()
+    weight = torch.tensor(options.get("weight", [1.0] * 3))
+
+    def loss(scores, targets):
+        ignored = options.get("ignore_index", -100)
+        return cross_entropy(scores, targets, weight.to(scores.device), ignore_index=ignored)
+
+    def gradient(x, y):
+        parts = torch.autograd.grad(loss(model(x), y), model.parameters())
+        return torch.cat([part.flatten() for part in parts])
+
+    many = torch.stack([gradient(*batch(128)) for _ in range(500)])
+    truth = float(128 * many.var(0).sum() / many.mean(0).square().sum())
+    x, y = (tensor.to(device) for tensor in batch(1024))
+    assert d.estimate_gns(model.to(device), loss, x, y, 128).gns == pytest.approx(truth, rel=0.25)
+
+
+def test_features_that_are_not_finite_are_not_called_dormant():
+    report = d.PlasticityProbe(mlp()).measure(inputs=torch.full((16, 8), torch.nan))
+    assert "not finite" in report.warnings[0]
+
+
+def test_pixels_are_held_to_the_largest_value_and_token_ids_are_not():
+    inspector, values = d.BatchInspector(max_abs_value=10), torch.arange(200)
+    assert inspector.check(values.to(torch.uint8)).problems == ("extreme",)
+    assert inspector.check(values).problems == ()

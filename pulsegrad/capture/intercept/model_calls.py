@@ -205,7 +205,7 @@ class ModelCalls:
         if known is None or (model := known[1]()) is None or (parameter := known[2]()) is None:
             return None
         if self.scouting:
-            self._learn(module)
+            self._learn(module, model)
         device = _CPU if parameter.is_cpu else parameter.device
         kind = kind_of(device)
         casting = kind != "meta" and torch.is_autocast_enabled(kind)
@@ -226,10 +226,14 @@ class ModelCalls:
         self._known[id(module)] = weakref.ref(module), weakref.ref(model), TensorRef(parameter)
         return self._known[id(module)]
 
-    def _learn(self, module: nn.Module) -> None:
+    def _learn(self, module: nn.Module, model: nn.Module) -> None:
         """Wrap its class, and let the modules inside it run with no wrapper at all."""
         with self._lock:
             self._unwrap_base()
             self._wrap(type(module))
+            # Trainer trains a compiled model, and evaluates the plain one inside it. The compiler
+            # would trace the wrapper on one of torch's own classes.
+            if not type(model).__module__.startswith("torch."):
+                self._wrap(type(model))
             self._scouted += 1
             self.scouting = self._scouted < _MOST_SCOUTED

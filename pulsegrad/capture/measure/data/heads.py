@@ -132,7 +132,8 @@ def _traced_loss(op: Op, given: Arguments) -> Head | None:
     if not isinstance(target, Op) or len(tensors) != 1 or op.first is None:
         return None
     embedded = (past(found.first) for found in walk([op]) if found.name == "embedding")
-    if any(found is target for found in embedded):
+    is_given_twice = any(ids is tensors[0] for ids in given.ids.values())
+    if not is_given_twice and any(found is target for found in embedded):
         tensors = [*given.ids.values()] or tensors
         if len(tensors) != 1:
             return None
