@@ -58,6 +58,8 @@ class Silence:
     """In how many samples in a row an optimizer held the module."""
     ran: int = 0
     """In how many samples the module ran."""
+    bypassed: int = 0
+    """In how many the layer that it adapts ran without it."""
 
 
 @dataclass
@@ -70,6 +72,8 @@ class History:
     """The longest silence that it came back from, in updates."""
     lived: bool = False
     """Whether it has ever had a gradient."""
+    was_used: bool = False
+    """Whether it has ever had one of zero."""
 
 
 @dataclass
@@ -142,6 +146,9 @@ class Watch:
                 if history.silence is None:
                     history.silence = Silence(step, clock)
                     history.lived = history.lived or self._begun
+                is_first_use = seen[row, index] and not (history.lived or history.was_used)
+                if is_first_use:  # A factor whose partner starts at zero needs an update first.
+                    history.silence.clock, history.was_used = clock, True
                 history.silence.zero = bool(seen[row, index])
             self._silent, self._begun = set(silent), True
             if step in samples and silent:
@@ -150,10 +157,15 @@ class Watch:
 
     def _count(self, sample: Step) -> None:
         held, calls = sample.modules("update_rms"), sample.modules("calls")
+        # An adapted layer may be a mere wrapper, whose base layer alone is counted.
+        ran = [name for name, times in calls.items() if times]
+        running = {*ran, *(name.rpartition(".")[0] for name in ran)}
         for name in self._silent:
             if silence := self.modules[name].silence:
                 silence.sampled = silence.sampled + 1 if name in held else 0
                 silence.ran += bool(calls.get(name))
+                adapted = self._model.by_name[name].adapter if self._model else None
+                silence.bypassed += adapted in running and not calls.get(name)
 
     def dead(self, clock: int, steps: int, absent: int, unused: int) -> dict[str, Silence]:
         """The modules that have been silent for too long, in order.
@@ -262,7 +274,8 @@ class DeadModule(ConfiguredDetector):
         is_sure = bool(dead)
         if not is_sure:
             dead = self._dead(clock, _LONGER * self.steps)
-            is_sure = self._adapters and dead.keys() == self._watch.modules.keys()
+            are_all = dead.keys() == self._watch.modules.keys()
+            is_sure = are_all and all(item.bypassed >= _RAN_SAMPLES for item in dead.values())
         if is_solved:
             had_loss = self._first_real_loss is not None and self._first_real_loss < step
             if had_loss and any(self._watch.modules[name].lived for name in dead):
@@ -316,8 +329,8 @@ class DeadAdapter(DeadModule):
             "dead_adapter",
             "A LoRA adapter gets no gradient, so it learns nothing.",
             title="An adapter does not learn",
-            signal="As `dead_module`, for either factor of an adapter. If no adapter at all has "
-            "run, that is a warning after twice `steps` updates.",
+            signal="As `dead_module`, for either factor of an adapter. If the adapted layers run "
+            "and no adapter does, that is a warning after twice `steps` updates.",
             look_alikes="One factor starts at zero, so the other has no gradient until the first "
             "update with a learning rate.",
             remedy="Make sure that only one factor starts at zero, and that the adapter is "

@@ -30,6 +30,8 @@ _ERRORS = 3
 """A difference of fewer standard errors is noise."""
 _LEARNT = 0.9
 """A loss under this share of chance shows that learning has begun, which settles the matter."""
+_LIFTED = 1.25
+"""A loss of more than this many times chance is compared with its first value instead."""
 _FALL_UNDER_CHANCE = 0.001
 """Under chance, a fall by even this share is a slow start."""
 _FALL_OVER_CHANCE = 0.01
@@ -90,6 +92,8 @@ class LossPlateau(ConfiguredDetector):
         self._blocks, self._targets = Blocks(_BLOCK), Targets()
         self._means: list[float] = []
         """The mean loss of each block since the learning rate last rose."""
+        self._untrained = 0.0
+        """The very first loss."""
         self._known: dict[str, list[tuple[int, float]]] = {"lr": [], "loss_at_chance": []}
         self._shares: list[tuple[int, float]] = []
         """The loss over chance, batch by batch, which cancels how hard each batch is."""
@@ -120,7 +124,7 @@ class LossPlateau(ConfiguredDetector):
         step = steps[-1]
         self._objective.advance(step)
         if not self._start:
-            self._start, self._first = steps[0], fmean(values)
+            self._start, self._first, self._untrained = steps[0], fmean(values), values[0]
         is_resumed = self._start > 1
         self._done = is_resumed or not is_fixed(self._objective) or len(self._means) == _MOST_BLOCKS
         self._means.append(fmean(values))
@@ -131,7 +135,10 @@ class LossPlateau(ConfiguredDetector):
         bar = fmean(chances) if chances else self._first
         if share := self._share_of_chance(step):
             bar = level / share
-        if level < _LEARNT * bar - _ERRORS * error or bar <= 0 or self._chases_targets(step, level):
+        # Factors and further terms lift a loss above what is taken for chance.
+        is_lifted = bool(chances) and level > _LIFTED * bar
+        has_learnt = level < _LEARNT * (self._untrained if is_lifted else bar) - _ERRORS * error
+        if has_learnt or bar <= 0 or self._chases_targets(step, level):
             self._done = True
             if self._open:
                 yield ended(self.name, steps[0])

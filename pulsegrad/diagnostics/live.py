@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pulsegrad._private import saved_tensors
 from pulsegrad.capture.attribution.model_index import named_modules
-from pulsegrad.capture.measure.objective import supervised_loss
+from pulsegrad.capture.measure.objective import only_term
 from pulsegrad.capture.pause import paused
 from pulsegrad.diagnostics.reports import Report
 from pulsegrad.guide.diagnostic_entries import KINDS
@@ -170,7 +170,7 @@ class Part(NamedTuple):
 
 
 def _divisor(loss: Tensor) -> float | None:
-    node = loss.grad_fn and supervised_loss(loss.grad_fn, within=lambda compiled: None)
+    node = loss.grad_fn and only_term(loss.grad_fn)
     is_mean = node is not None and saved_tensors.saved_setting(node, "reduction") == 1
     total = saved_tensors.saved(node, "total_weight") if is_mean else None
     return None if total is None else float(total.detach())

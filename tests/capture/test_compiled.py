@@ -12,6 +12,7 @@ from torch._dynamo.utils import counters
 
 import pulsegrad as pug
 from benchmarks.standin import waits
+from tests.helpers import train
 
 pytestmark = pytest.mark.slow
 STATS = ("act_mean", "act_std", "act_max", "dead_frac", "attn_logit_max", "calls")
@@ -127,6 +128,19 @@ def test_the_plain_model_is_heard_when_it_is_evaluated_and_nothing_compiles_agai
         epoch()
     epoch()
     assert [finding.kind for finding in pug.load().findings] == ["eval_input_scale"]
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_a_sequential_of_the_users_is_not_compiled_again_after_the_session():
+    class Stack(nn.Sequential):
+        pass
+
+    compiled = compile_as("model", model := Stack(nn.Linear(8, 3)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    counters.clear()
+    with pug.init():
+        train(3, compiled, optimizer=optimizer)
+    train(1, compiled, optimizer=optimizer)
     assert counters["stats"]["unique_graphs"] == 1
 
 

@@ -252,3 +252,19 @@ def test_a_lost_schedule_that_counts_epochs(is_restored, waits):
     checkpoint, schedule = epochs(fresh(), steps=not waits)
     epochs(restored(checkpoint), schedule if is_restored else None)
     assert warnings_of(pug.load()) == ([] if is_restored else ["scheduler_out_of_step"])
+
+
+def test_a_fresh_lbfgs_is_no_resume():
+    for seed in range(2):
+        model, _ = fresh(seed)
+        optimizer, x = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2), torch.randn(16, 8)
+
+        def closure(model=model, x=x):
+            model.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            return loss
+
+        with pug.init(name="job"):
+            for _ in range(5):
+                optimizer.step(closure)
+    assert pug.load().run.resumes is None

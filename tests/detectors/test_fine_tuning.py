@@ -10,8 +10,9 @@ from torch.nn import functional as F
 import pulsegrad as pug
 from pulsegrad import testing
 from pulsegrad.detectors.constant_loss import ConstantLoss
+from pulsegrad.detectors.loss_plateau import LossPlateau
 from tests.capture.frameworks import tiny_gpt
-from tests.helpers import batch, mlp, warnings_of
+from tests.helpers import batch, loss_of, mlp, warnings_of
 
 pytestmark = pytest.mark.slow
 
@@ -38,8 +39,7 @@ def status_of(kind):
     return next(check.status for check in pug.load().checks if check.kind == kind)
 
 
-@pytest.mark.parametrize("virtual_tokens", [1, 4])
-@pytest.mark.parametrize("shifts", [False, True])
+@pytest.mark.parametrize(("shifts", "virtual_tokens"), [(False, 1), (False, 4), (True, 2)])
 def test_labels_are_read_behind_a_prompts_virtual_tokens(shifts, virtual_tokens, device):
     import peft
 
@@ -113,10 +113,10 @@ def test_a_compiled_policy_gradient_is_no_standard_loss():
 def test_batches_inside_a_compiled_function_are_said_to_be_unchecked():
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters())
-    loss_of = torch.compile(lambda x, y: F.cross_entropy(model(x), y), backend="aot_eager")
+    compiled = torch.compile(lambda x, y: F.cross_entropy(model(x), y), backend="aot_eager")
     with pug.init():
         for _ in range(10):
-            loss_of(*batch()).backward()
+            compiled(*batch()).backward()
             optimizer.step()
             optimizer.zero_grad()
     kinds = "constant_targets", "one_class_batches", "unseen_classes"
@@ -135,6 +135,46 @@ def test_chance_is_that_of_the_loss_as_the_passes_add_it_up(divisor, times, devi
             optimizer.step()
             optimizer.zero_grad()
     assert set(pug.load().series("loss_at_chance").values) == {times * math.log(3)}
+
+
+@pytest.mark.parametrize("way", ["penalty", "gradient"])
+def test_chance_is_not_multiplied_by_passes_of_another_weight(way):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    with pug.init():
+        for _ in range(5):
+            if way == "penalty":
+                loss_of(model).backward()
+                (1e-4 * model[0].weight.square().sum()).backward()
+            else:
+                for _ in range(2):
+                    loss_of(model).backward(torch.tensor(0.5))
+            optimizer.step()
+            optimizer.zero_grad()
+    assert set(pug.load().series("loss_at_chance").values) == {math.log(3)}
+
+
+@pytest.mark.parametrize(("level", "kinds"), [(17.0, []), (23.0, ["loss_plateau"])])
+def test_a_loss_with_a_factor_is_judged_by_where_it_began(level, kinds):
+    losses = [23.0] + [level] * 299
+    window = testing.make_window(loss=losses, loss_at_chance=[math.log(10)] * 300)
+    assert [f.kind for f in testing.run_detector(LossPlateau, window)] == kinds
+
+
+def test_adapters_of_a_branch_that_is_used_late():
+    import peft
+
+    towers = nn.ModuleDict({"text": mlp(), "image": mlp()})
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["image.0"]), towers)
+    towers["text"].requires_grad_(True)
+    optimizer = torch.optim.Adam([p for p in towers.parameters() if p.requires_grad])
+    with pug.init():
+        for step in range(60):
+            losses = [loss_of(towers[name]) for name in ["text"] + ["image"] * (step >= 50)]
+            torch.stack(losses).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert warnings_of(pug.load()) == []
 
 
 def test_a_leak_under_checkpointing_is_placed_in_the_first_layer():

@@ -264,3 +264,13 @@ def test_pixels_are_held_to_the_largest_value_and_token_ids_are_not():
     inspector, values = d.BatchInspector(max_abs_value=10), torch.arange(200)
     assert inspector.check(values.to(torch.uint8)).problems == ("extreme",)
     assert inspector.check(values).problems == ()
+
+
+def test_a_faint_weighted_term_does_not_set_the_weights_of_the_whole_loss():
+    model, (x, y), weight = mlp(), batch(64), torch.tensor([1.0, 1.0, 10.0])
+
+    def mixed(scores, targets):
+        return 1e-6 * cross_entropy(scores, targets, weight) + cross_entropy(scores, targets)
+
+    plain = d.estimate_gns(model, cross_entropy, x, y).noise
+    assert d.estimate_gns(model, mixed, x, y).noise == pytest.approx(plain, rel=1e-3)

@@ -105,6 +105,13 @@ def _wrapper(cls: Any) -> Callable[..., Any]:
     return pytorch.not_compiled(cls.__call__, alone)
 
 
+def _is_call_traced(model: nn.Module) -> bool:
+    """Whether compiling it traces its class's ``__call__``, and so would depend on our wrapper."""
+    cls = type(model)
+    is_nested = sum(isinstance(inner, cls) for inner in model.modules()) > 1
+    return is_nested or cls.forward.__module__.startswith("torch.")
+
+
 class ModelCalls:
     """Reports each outermost call of a module that has parameters, once it has returned."""
 
@@ -231,9 +238,8 @@ class ModelCalls:
         with self._lock:
             self._unwrap_base()
             self._wrap(type(module))
-            # Trainer trains a compiled model, and evaluates the plain one inside it. The compiler
-            # would trace the wrapper on one of torch's own classes.
-            if not type(model).__module__.startswith("torch."):
+            # Trainer trains a compiled model, and evaluates the plain one inside it.
+            if model is not module and not _is_call_traced(model):
                 self._wrap(type(model))
             self._scouted += 1
             self.scouting = self._scouted < _MOST_SCOUTED

@@ -119,7 +119,7 @@ class OnBackward:
         if len(recorders) > 1:
             awake = tuple(r for r in recorders if self._updates.count - r.last_turn < _DORMANT)
         thorough = not awake or any(map(_is_young, awake)) or loop.by_hand.wants_whole_graph
-        loss_graph = LossGraph(tensors, roots, loss)
+        loss_graph = LossGraph(tensors, roots, loss, is_weighted=weights is not None)
         models, notes = [r.model.reach for r in awake], self._taps.notes_on(loss_graph)
         item = loop.passes.begin(loss, roots, only, models, thorough, relay, notes)
         reached = [

@@ -28,7 +28,6 @@ _SUPERVISED = {
     *("MseLoss", "SmoothL1Loss", "HuberLoss", "Pow", "Abs"),
 }
 _TRACED_PASSING = RESHAPES | {name.lower() for name in _PASSING}
-_TRACED_SUPERVISED = {"l1loss", *(name.lower() for name in _SUPERVISED)}
 _COMPILED = "CompiledFunction"
 
 Within = Callable[[graph.Node], Op | None]
@@ -48,8 +47,12 @@ def _smooths(node: graph.Node) -> bool:
 
 
 def _traced_loss(op: Op, depth: int = 0) -> Op | None:
-    """What ``supervised_loss`` finds, within a compiled graph."""
-    if op.name in _TRACED_SUPERVISED:
+    """A loss over classes within a compiled graph. A regression's targets may move, unseen."""
+    if op.name == "nllloss":
+        target = op.setting("target")
+        is_soft = isinstance(target, Op) and op.first and target.shape == op.first.shape
+        return None if is_soft else op
+    if op.name in BINARY:
         return op
     sources = op.trained_inputs
     if depth > 6 or not sources:
@@ -86,6 +89,17 @@ def terms(node: graph.Node) -> int:
     return tensor.numel() if tensor is not None and tensor.dim() else 0
 
 
+def only_term(root: graph.Node) -> graph.Node | None:
+    """The same, if the loss has no other term. Label smoothing is none."""
+    node = supervised_loss(root, within=lambda compiled: None)
+    while node is not None and root is not node:
+        sources = [source for source in graph.inputs(root) if not _smooths(source)]
+        if len(sources) != 1:
+            return None
+        root = sources[0]
+    return node
+
+
 def chance(node: graph.Node) -> float | Tensor | None:
     """The mean loss of a model that has learned nothing."""
     operation = graph.operation(node)
@@ -106,7 +120,8 @@ def chance(node: graph.Node) -> float | Tensor | None:
 
 def _traced_chance(loss: Op) -> float | None:
     """The same within a compiled graph, which shows no targets."""
-    if loss.setting("reduction") not in (None, "mean"):
+    is_legacy = loss.setting("size_average") is not None or loss.setting("reduce") is not None
+    if is_legacy or loss.setting("reduction") not in (None, "mean"):
         return None
     if loss.name == "nllloss" and loss.first and len(loss.first.shape) > 1:
         return math.log(loss.first.shape[1])
@@ -125,12 +140,15 @@ def _is_undivided(root: graph.Node, loss: graph.Node) -> bool:
 
 
 class _Chance:
-    """That of one step's first pass."""
+    """That of one step."""
 
     level: float | Tensor | None = None
-    is_undivided = False
+    """Of its first pass."""
+    undivided = 0
+    """How many of its passes add a supervised loss whole."""
 
 
+_MOST_PASSES_READ = 2
 _NOT_SUPERVISED = -1
 _SHORT = 1 / 3
 """A batch under this share of the usual size has a loss too noisy to judge."""
@@ -174,18 +192,19 @@ class Objective(Measurement):
         self._has_lasted = False
 
     def before_backward(self, step: Step, loss: LossGraph, first: bool) -> None:
-        if step.trace is None or step.passes > 1 or len(loss.roots) != 1:
+        if step.trace is None or len(loss.roots) != 1:
             return
         within = self.run.tap(LossTerms).within
         if (node := supervised_loss(loss.roots[0], within)) is not None:
             traced = within(node) if graph.operation(node) == _COMPILED else None
             found = step.part(_Chance)
-            found.level = _traced_chance(traced) if traced else chance(node)
-            found.is_undivided = _is_undivided(loss.roots[0], node)
+            if found.level is None and step.passes <= _MOST_PASSES_READ:
+                found.level = _traced_chance(traced) if traced else chance(node)
+            found.undivided += not loss.is_weighted and _is_undivided(loss.roots[0], node)
 
     def _record_chance(self, step: Step, passes: int) -> None:
         if step.trace and (level := (found := step.part(_Chance)).level) is not None:
-            step.scalar("loss_at_chance", level * passes if found.is_undivided else level)
+            step.scalar("loss_at_chance", level * passes if found.undivided == passes else level)
 
     def batch_share(self, count: int, passes: Sequence[BackwardPass]) -> float:
         """For a step's short batch, its size over the usual size. 1 for any other."""

@@ -22,7 +22,10 @@ def _updates_so_far(optimizer: Optimizer) -> Tensor | float:
     if moments and all(on_host(m) and not local(m).any() for m in moments):
         return 0.0  # The count may have been restored, but the moments were not.
     steps = steps_taken(optimizer)
-    return float(any(states(optimizer))) if steps is None else steps
+    # LBFGS sets its counters to 0 before it calls its closure.
+    values = (value for state in states(optimizer) for value in state.values())
+    has_state = any(type(value) is not int or value for value in values)
+    return float(has_state) if steps is None else steps
 
 
 def _count(stat: str, numbers: StepValues, values: Floats) -> None:

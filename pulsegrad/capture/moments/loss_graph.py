@@ -60,14 +60,17 @@ def _survey(roots: Sequence[graph.Node]) -> Survey:
 class LossGraph:
     """All measurements share it, so its graph is walked once. Keep neither it nor its nodes."""
 
-    __slots__ = ("_survey", "roots", "tensors", "value")
+    __slots__ = ("_survey", "is_weighted", "roots", "tensors", "value")
 
     def __init__(
         self,
         tensors: Sequence[Any],
         roots: Sequence[graph.Node],
         value: float | Tensor | None,
+        is_weighted: bool = False,
     ) -> None:
+        self.is_weighted = is_weighted
+        """Whether backward was given a gradient for it."""
         self.tensors = tensors
         """What backward was called on."""
         self.roots = roots

@@ -138,7 +138,8 @@ def _behind_a_prefix(inputs: Inputs, targets: Targets) -> Iterator[Sequences]:
         placed = _placed(in_rows[:, prefix:], 0, length, -1)
         # Where the prefix ends is a guess, so only a plain answer counts.
         shift = shift_of(inputs.ids, placed)
-        if shift == 1 or (shift == 2 and prefix == width - length):
+        # One position more may as well stand after the tokens.
+        if shift == 1 or (shift == 2 and prefix == width - length > 1):
             yield Sequences(inputs, inputs.ids, placed, shift, False, None, has_prefix=True)
 
 
