@@ -157,8 +157,8 @@ class Watch:
 
     def _count(self, sample: Step) -> None:
         held, calls = sample.modules("update_rms"), sample.modules("calls")
-        # An adapted layer may be a mere wrapper, whose base layer alone is counted.
-        ran = [name for name, times in calls.items() if times]
+        # Only trained layers have their calls counted. An adapted one wraps a frozen base layer.
+        ran = sample.modules("act_max")
         running = {*ran, *(name.rpartition(".")[0] for name in ran)}
         for name in self._silent:
             if silence := self.modules[name].silence:
