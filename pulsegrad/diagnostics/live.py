@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pulsegrad._private import saved_tensors
 from pulsegrad.capture.attribution.model_index import named_modules
-from pulsegrad.capture.measure.objective import only_term
+from pulsegrad.capture.measure.standard_loss import only_term
 from pulsegrad.capture.pause import paused
 from pulsegrad.diagnostics.reports import Report
 from pulsegrad.guide.diagnostic_entries import KINDS

@@ -109,7 +109,8 @@ def _is_call_traced(model: nn.Module) -> bool:
     """Whether compiling it traces its class's ``__call__``, and so would depend on our wrapper."""
     cls = type(model)
     is_nested = sum(isinstance(inner, cls) for inner in model.modules()) > 1
-    return is_nested or cls.forward.__module__.startswith("torch.")
+    forward = getattr(cls, "forward", None)  # TorchScript's classes have none.
+    return is_nested or getattr(forward, "__module__", "torch.").startswith("torch.")
 
 
 class ModelCalls:
