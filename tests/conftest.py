@@ -78,6 +78,9 @@ def store_dir(own_environment, tmp_path, monkeypatch):
         fluent._active_experiment_id = None
     if "torch._dynamo" in sys.modules:  # Once anything is compiled, no run gets forward hooks.
         sys.modules["torch"].compiler.reset()
+    if (torch := sys.modules.get("torch")) and torch.is_anomaly_enabled():
+        torch.set_anomaly_enabled(False)  # It would slow down and fail later tests.
+        pytest.fail("anomaly mode, which notes a loss's lines, was left on")
 
 
 @pytest.fixture

@@ -262,3 +262,14 @@ def test_a_lazy_layer_that_is_never_called_and_a_quantised_save_switch_nothing_o
         del model[2].spare
         torch.save(model.to(torch.float8_e4m3fn).state_dict(), "model.pt")
     assert [note for note in pug.load().run.notes if note.topic == "failure"] == []
+
+
+def test_a_block_that_turns_anomaly_mode_off_does_not_bring_ours_back_for_good():
+    with pug.init():
+        model = mlp()
+        loss_of(model)  # A look at the shapes, as before Lightning's fit.
+        with torch.autograd.set_detect_anomaly(False):
+            train(5, model)
+        with torch.no_grad():
+            loss_of(model)
+        assert not torch.is_anomaly_enabled()

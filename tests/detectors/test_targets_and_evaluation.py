@@ -32,7 +32,7 @@ REAL = {
     "summaries_have_no_end_token": "is in none of the targets",
     "answers_have_no_end_token": "is in none of the targets",
     "trainer_reads_the_wrong_column": "every target of the loss was 1.",
-    "a_mask_of_ones_undoes_packing_under_checkpointing": "`model.layers.1.self_attn`",
+    "a_mask_of_ones_undoes_packing_under_checkpointing": "`model.layers.0.self_attn`",
     "the_mask_stays_in_its_dataclass": "`batch.mask` does not hide it",
     "batch_first_is_forgotten_at_a_round_length": "takes the 4 examples of a batch",
     "each_micro_batch_keeps_one_row": "The loader draws 4 rows",

@@ -158,8 +158,7 @@ class KeptPasses(Tap):
 
     def close(self) -> None:
         """The session has ended."""
-        if self.lines.recording:
-            self.lines.stop()
+        self.lines.stop()
         self._thread, self.routine = _Thread(), None
         while self._on_close:
             self._on_close.pop()()
@@ -175,8 +174,7 @@ class KeptPasses(Tap):
 
     def entering(self, call: ModelCall) -> None:
         """The loop is about to call a model."""
-        if self.lines.recording:
-            self.lines.stop()
+        self.lines.stop()
         if self.buffers.on:
             self.buffers.keep(call.module)
         self._thread.call_began = pytorch.sequence_number()
@@ -240,8 +238,7 @@ class KeptPasses(Tap):
         return kept
 
     def before_backward(self, loss: LossGraph) -> KeptPass:
-        if self.lines.recording:
-            self.lines.stop()
+        self.lines.stop()
         thread, now = self._thread, pytorch.sequence_number()
         kept = KeptPass(thread.calls, range(thread.pass_began, now), self._send(loss.value))
         operations = now - thread.calls[-1].nodes.stop if thread.calls else None

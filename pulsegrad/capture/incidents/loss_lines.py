@@ -24,6 +24,8 @@ class LossLines:
         self.wanted = True
         """Whether the next loss is to be learnt."""
         self.recording = False
+        self._may_come_back = False
+        """A block that turned anomaly mode off, as Lightning's fit does, will restore our state."""
         self._tries = 0
         self._lines: dict[tuple[str, ...], list[str | None]] = {}
 
@@ -45,9 +47,12 @@ class LossLines:
         If the user has turned anomaly mode on meanwhile, their block will put our state back when
         it ends. So this is left for the next call.
         """
+        if not (self.recording or self._may_come_back):
+            return
         if not torch.is_anomaly_enabled():
-            self.recording = False
+            self.recording, self._may_come_back = False, True
         elif not torch.is_anomaly_check_nan_enabled():
+            self._may_come_back &= self.recording  # Otherwise this is the state that came back.
             self.recording = False
             autograd_nodes.record_stacks(False)
 
