@@ -63,7 +63,7 @@ _ALONE_SHARE = 0.5
 # A slow climb, which the running mean follows.
 _CLIMB_FROM_LOWEST = 1000
 """Healthy norms drift too, but not by this factor."""
-_CLIMB_FROM_EARLY = 300
+_LOG_CLIMB_FROM_EARLY = math.log(300)
 """This is needed too, since the lowest level is near zero once the data has been learnt by heart."""
 _ORDINARY = 2
 """A climb is dated from the last step within this factor of the early peak."""
@@ -241,7 +241,7 @@ class GradExplosion(ConfiguredDetector):
 
     def _explodes(self, step: int, level: float, table: Table) -> bool:
         history = self._history
-        is_at_a_high = level > min(history.peak, history.early_peak + math.log(_CLIMB_FROM_EARLY))
+        is_at_a_high = level > history.peak or level > history.early_peak + _LOG_CLIMB_FROM_EARLY
         if not (history.steps and is_at_a_high):  # Each kind of leap passes one of those two.
             return False
         if not (self._leaps(step, level) or self._one_module_leaps(step, level, table)):
@@ -268,7 +268,7 @@ class GradExplosion(ConfiguredDetector):
         if history.is_above_peak(level, self.factor * _FAR_ABOVE_PEAK):
             return True
         above_lowest = level > history.lowest_mean + math.log(_CLIMB_FROM_LOWEST)
-        return above_lowest and level > history.early_peak + math.log(_CLIMB_FROM_EARLY)
+        return above_lowest and level > history.early_peak + _LOG_CLIMB_FROM_EARLY
 
     def _is_hard(self, step: int) -> bool:
         """Whether the batch's loss is up too, though to no more than it was before any learning."""

@@ -144,7 +144,7 @@ class LossSpike(ConfiguredDetector):
                 yield ended(self.name, self._last_spike)
                 self._last_spike = None
             self._learn(loss, excess)
-            if ordinary := self._first.add(loss):
+            if self._seen <= SETTLED and (ordinary := self._first.add(loss)):
                 self._forget()
                 for value in ordinary:
                     self._learn(value, value - self._mean)
@@ -160,12 +160,14 @@ class LossSpike(ConfiguredDetector):
         least = -_MOST_OF_CHANGE * abs(loss - self._previous)
         noise = excess if excess > least else least
         self._previous = loss
-        self._seen += 1
-        self._mean += max(1 / self._seen, _MEAN_MEMORY) * excess
-        if self._seen > 1:
-            weight = max(1 / (self._seen - 1), _VARIANCE_MEMORY)
+        # This runs for every step, and calls of ``max`` would double its time.
+        self._seen = seen = self._seen + 1
+        self._mean += (_MEAN_MEMORY if seen * _MEAN_MEMORY > 1 else 1 / seen) * excess
+        if seen > 1:
+            weight = _VARIANCE_MEMORY if (seen - 1) * _VARIANCE_MEMORY > 1 else 1 / (seen - 1)
             self._variance += weight * (noise * noise - self._variance)
-            self._largest_leap = max(excess, _LEAP_DECAY * self._largest_leap)
+            faded = _LEAP_DECAY * self._largest_leap
+            self._largest_leap = excess if excess > faded else faded
         if self._mean > self._highest_mean:
             self._highest_mean = self._mean
 

@@ -63,6 +63,8 @@ class LatestEvent:
 
     def advance(self, step: int) -> bool:
         """Move on to a step. True if an event came on the way."""
+        if not self._waiting:
+            return False
         before = self.latest
         while self._waiting and self._waiting[0].step <= step:
             self.latest = self._waiting.pop(0)

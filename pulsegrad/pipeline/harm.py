@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from itertools import pairwise
+from operator import itemgetter
 from statistics import median
 
 from pulsegrad._util.text import number
@@ -21,6 +23,8 @@ _NOISES = 4.0
 _SHARE_OF_LEVEL = 0.25
 _SHARE_OF_PROGRESS = 0.1
 """Harm exceeds all three: the usual change between levels, the level, and the progress so far."""
+
+_step = itemgetter(0)
 
 
 class LossLevels:
@@ -45,21 +49,22 @@ class LossLevels:
         """A sentence, if the loss has not been back at its level since one of these ended."""
         if not is_fixed(self._objective):  # Adversarial and reinforcement losses wander.
             return None
+        levels = self._levels
         for finding in findings:
             if not finding.resolved or finding.severity is Severity.INFO:
                 continue
-            before = [level for step, level in self._levels if step < finding.step]
-            after = [level for step, level in self._levels if step > finding.last_step + _BLOCK]
-            if not (before and after):
+            began = bisect_left(levels, finding.step, key=_step)
+            ended = bisect_right(levels, finding.last_step + _BLOCK, key=_step)
+            if not began or ended == len(levels):
                 continue
-            recent = before[-_LEVELS_BEFORE:]
+            recent = [level for _, level in levels[max(0, began - _LEVELS_BEFORE) : began]]
             usual = median(recent)
             noise = median([abs(a - b) for a, b in pairwise(recent)] or [0.0])
-            progress = before[0] - usual
+            progress = levels[0][1] - usual
             room = max(_NOISES * noise, _SHARE_OF_LEVEL * abs(usual), _SHARE_OF_PROGRESS * progress)
-            if min(after) > usual + room:
+            if all(level > usual + room for _, level in levels[ended:]):
                 return (
-                    f"the loss has not come back: it is {number(after[-1])}, "
+                    f"the loss has not come back: it is {number(levels[-1][1])}, "
                     f"and was {number(usual)} before step {finding.step:,}"
                 )
         return None

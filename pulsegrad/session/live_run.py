@@ -105,7 +105,7 @@ class LiveRun:
         self._incidents = IncidentLog(self.note)
         self._exchange: RankChannel | None = None
         self._ranks: Leader | Follower | Stages | None = None
-        self._has_loss = self._awaits_end = self._has_met_ranks = False
+        self._has_loss = self._awaits_end = self._has_met_ranks = self._reacts = False
         self._lock = threading.RLock()
         self.configure(plan, run)
 
@@ -219,6 +219,17 @@ class LiveRun:
                 self._fetcher.after_step(self.recorder)
         except Exception as error:
             self.fail("reading from the device", error)
+        self._reacts = bool(CheckStop.active or self.settings.on_finding or self.settings.stop_on)
+        self._react(alarmed)
+
+    def stepped_again(self, number: int) -> None:
+        self.last_time = time.monotonic()
+        self.runtime.guard.step(number)
+        if self._reacts:
+            self._react(False)
+
+    def _react(self, alarmed: bool) -> None:
+        assert self.recorder is not None
         if CheckStop.active:
             CheckStop.active.stepped(self.recorder.count)
         if self.settings.on_finding:

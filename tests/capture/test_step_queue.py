@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import pulsegrad as pug
-from pulsegrad.capture.step.queue import RoutineSteps, StepQueue
+from pulsegrad.capture.step.queue import NUMBER, RoutineSteps, StepQueue, row_packer
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.sample_schedule import Schedule
 from pulsegrad.pipeline.feed import Feed
@@ -23,13 +23,14 @@ QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=40
 
 def numbers_in(items):
     for item in items:
-        yield from [row[0] for row in item.rows] if type(item) is RoutineSteps else [item.number]
+        yield from item.table()[:, NUMBER] if type(item) is RoutineSteps else [item.number]
 
 
 @QUICK
 @given(st.lists(st.sampled_from(["row", "row elsewhere", "record", "collect"]), max_size=40))
 def test_every_step_is_collected_once_and_in_order(actions):
-    queue, arrangement, added, collected = StepQueue(), (), {}, []
+    queue, added, collected = StepQueue(), {}, []
+    queue.expect_rows(None, ())
     for number, action in enumerate(actions):
         if action == "collect":
             collected += [(n, i.bindings) for i in queue.collect(False) for n in numbers_in([i])]
@@ -38,7 +39,7 @@ def test_every_step_is_collected_once_and_in_order(actions):
             record.close()
             added[number] = None
         else:
-            queue.add_row((number,), None, action, arrangement)
+            queue.add_row(number, 0.1, row_packer(0)(1, 1, 1, 1), action)
             added[number] = action
     collected += [(n, item.bindings) for item in queue.collect(True) for n in numbers_in([item])]
     assert collected == list(added.items())

@@ -19,8 +19,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from pulsegrad._private import pytorch
+from pulsegrad._private.pytorch import frame_compiler
 from pulsegrad._util.patching import swap
 from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.attribution import frameworks
@@ -51,19 +53,19 @@ def call_and_report(original: Callable[..., Any], module: nn.Module, args: Any, 
     calls = _active
     if calls is None or _thread.inside or pause.depth:
         return original(*args, **kwargs)
-    apart = pytorch.outside_compiler if pytorch.frame_compiler() else operator.call
-    fast_path = calls.shortcut.usable if apart is operator.call else None
-    if fast_path and (begun := fast_path.calls.begin(module, args, kwargs)):
+    is_compiled, path = frame_compiler(), calls.shortcut.usable
+    if path and not is_compiled and (begun := path.calls.begin(module, args, kwargs)):
         _thread.inside = True
         try:
             output = original(*args, **kwargs)
         finally:
             _thread.inside = False
         try:
-            fast_path.calls.end(begun, args, kwargs, output)
+            path.calls.end(begun, args, kwargs, output)
         except Exception as error:
             calls.give_up(error)
         return output
+    apart = pytorch.outside_compiler if is_compiled else operator.call
     if (call := apart(calls.enter, module, args, kwargs)) is None:
         return original(*args, **kwargs)
     _thread.inside = True
@@ -89,7 +91,7 @@ def _wrapper(cls: Any) -> Callable[..., Any]:
     own, home = vars(cls).get("__call__"), __name__
 
     def call_module(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             if own is not None:
                 return own(self, *args, **kwargs)
             return super(cls, self).__call__(*args, **kwargs)
@@ -101,7 +103,8 @@ def _wrapper(cls: Any) -> Callable[..., Any]:
 
     # Dill stores all of a function's globals, so it gets only those that it needs.
     # It gets no ``__name__``, because torch.compile would import the module of that name.
-    scope = {"__builtins__": builtins, "__package__": __package__, "sys": sys, "torch": torch}
+    scope = {"__builtins__": builtins, "__package__": __package__, "sys": sys}
+    scope["is_dynamo_compiling"] = is_dynamo_compiling
     alone = FunctionType(call_module.__code__, scope, closure=call_module.__closure__)
     return pytorch.not_compiled(cls.__call__, alone)
 

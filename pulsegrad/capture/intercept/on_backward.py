@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pulsegrad._private import pytorch
+from pulsegrad._private.pytorch import frame_compiler, graph_task
 from pulsegrad._util.patching import swap
 from pulsegrad.capture.attribution.backward_pass import BackwardPass, has_no_loss, loss_value
 from pulsegrad.capture.intercept.framework_methods import FrameworkMethods
@@ -64,10 +66,13 @@ class OnBackward:
         original = torch.autograd.backward
 
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():  # If that breaks the graph, this runs again.
+            if is_dynamo_compiling():  # If that breaks the graph, this runs again.
                 return original(tensors, *args, **kwargs)
-            call = pytorch.outside_compiler if pytorch.frame_compiler() else operator.call
-            must_leave = call(self._enter, tensors, args, kwargs)
+            if frame_compiler():
+                call = pytorch.outside_compiler
+                must_leave = call(self._enter, tensors, args, kwargs)
+            else:
+                call, must_leave = operator.call, self._enter(tensors, args, kwargs)
             try:
                 return original(tensors, *args, **kwargs)
             except Exception:
@@ -81,16 +86,17 @@ class OnBackward:
 
     def _enter(self, tensors: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """True if ``_leave`` must follow. Reentrant checkpoints' inner passes do not count."""
-        if pytorch.graph_task() != -1:
-            return False
-        # Tensor subclasses call backward twice over. Otherwise Ctrl-C kept the last pass open.
-        if self._thread.running and _depth() > 1:
+        if graph_task() != -1:
             return False
         shortcut = self._loop.shortcut
         path = shortcut.usable
         if path and shortcut.offer(FastPath.take_loss, path, tensors, args, kwargs):
-            self._thread.running = (None, ()) if path.is_on_device else None
+            if path.is_on_device:
+                self._thread.running = None, ()
             return path.is_on_device
+        # Tensor subclasses call backward twice over. Otherwise Ctrl-C kept the last pass open.
+        if self._thread.running and _depth() > 1:
+            return False
         if not pause.depth:
             self._unheard.before_pass()
         begun = self._thread.running = self._loop.guard.run(self._begin, tensors, args, kwargs)
@@ -151,7 +157,7 @@ class OnBackward:
 
     def _raised(self) -> None:
         """The loop may catch that and go on, as after running out of memory."""
-        if pytorch.graph_task() != -1:
+        if graph_task() != -1:
             return
         passes, (item, _) = self._loop.passes, self._thread.running or (None, ())
         # A pass of the fast path gets the next number, when the guard has that path hand over.

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -134,9 +132,13 @@ def _wrap_scaling_down(clipping: OnClipping, original: Function) -> Function:
 
     def clip(parameters: Any, max_norm: float, total_norm: Tensor, foreach: Any = None) -> Any:
         if not torch.compiler.is_compiling():
-            work = partial(original, max_norm=max_norm, total_norm=total_norm, foreach=foreach)
-            call = outside_compiler if pytorch.frame_compiler() else operator.call
-            return call(clipping.around, work, parameters, max_norm, total_norm)
+
+            def work(listed: list[Tensor]) -> Any:
+                return original(listed, max_norm, total_norm, foreach)
+
+            if pytorch.frame_compiler():
+                return outside_compiler(clipping.around, work, parameters, max_norm, total_norm)
+            return clipping.around(work, parameters, max_norm, total_norm)
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         traced.note_by_norm(parameters, max_norm, total_norm)
         return original(parameters, max_norm, total_norm, foreach)

@@ -35,7 +35,7 @@ class OnUpdate:
     def __init__(self, loop: LoopState, clipping: OnClipping) -> None:
         self.count = 0
         """Updates begun, by all optimizers in the process."""
-        self._loop, self._clipping = loop, clipping
+        self._loop, self._shortcut, self._clipping = loop, loop.shortcut, clipping
         self._thread = _Thread()
 
     @property
@@ -52,16 +52,10 @@ class OnUpdate:
 
     def enter(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """The global pre hook. It may return new arguments, with the closure wrapped."""
-        shortcut = self._loop.shortcut
-        path = shortcut.usable
-        if (
-            path
-            and len(args) == 1
-            and not (kwargs or self._thread.step)
-            and shortcut.offer(FastPath.take_step, path, optimizer)
-        ):
-            self._thread.step = step = OptimizerCall(optimizer, (path.recorder,))
-            step.read, step.fast_path = True, path
+        shortcut = self._shortcut
+        path, update = shortcut.usable, shortcut.update
+        if path and shortcut.offer(FastPath.take_step, path, optimizer, args, kwargs):
+            self._thread.step = update
             return None
         arguments = self._loop.guard.run(self._begin, optimizer, args, kwargs)
         self.protect(self._thread.step)
@@ -118,11 +112,12 @@ class OnUpdate:
         if step is None or pause.depth or (step.nested and pytorch.step_depth() > 1):
             return
         self._thread.step = None
+        if step.fast_path:
+            self._shortcut.end_step(step.fast_path)
+            return
         if step.withheld:
             step.withheld.give_back()
-        if step.fast_path:
-            self._loop.shortcut.end_step(step.fast_path)
-        elif self._loop.guard.run(self._end, step) and pytorch.graph_task() == -1:
+        if self._loop.guard.run(self._end, step) and pytorch.graph_task() == -1:
             for recorder in step.recorders:
                 recorder.report_step()
 
@@ -139,7 +134,7 @@ class OnUpdate:
             self._learn_classes(recorder)
         is_alone = len(recorders) == 1 and not step.nested and pytorch.graph_task() == -1
         only = step.recorders[0] if is_alone and step.recorders else None
-        self._loop.shortcut.after_full_step(only, step.optimizer)
+        self._shortcut.after_full_step(only, step.optimizer)
         self._close_views(step)
         return True
 

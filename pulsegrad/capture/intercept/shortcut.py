@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from pulsegrad.capture.attribution.backward_passes import BackwardPasses
 from pulsegrad.capture.intercept.clipping import Clips
+from pulsegrad.capture.intercept.optimizer_call import OptimizerCall
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.step import MOST_CALLS
 from pulsegrad.capture.pause import pause
@@ -22,6 +23,8 @@ from pulsegrad.capture.step.fast.path import FastPath, Surroundings
 from pulsegrad.capture.step.loop_skips import LoopSkips
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors.norms import NormPlans
+
+_Take = Callable[[FastPath, Any, Any, Any], bool]
 
 
 class Shortcut:
@@ -40,6 +43,8 @@ class Shortcut:
         """It may hold notes on the present step, until ``hand_over``."""
         self.usable: FastPath | None = None
         """The same, for as long as it may take further calls."""
+        self.update: OptimizerCall | None = None
+        """Stands for each update that it takes."""
         self.seconds = 0.0
         """Time taken from training."""
         self._lock, self._plans, self._passes, self._clips = lock, plans, passes, clips
@@ -57,14 +62,16 @@ class Shortcut:
 
     def close(self) -> None:
         """Capture has ended."""
-        self.path = self.usable = None
+        self.path = self.usable = self.update = None
 
-    def offer(self, work: Callable[..., bool], path: FastPath, *arguments: Any) -> bool:
-        """Try a method of the fast path. False if the full path must take the call."""
+    def offer(self, take: _Take, path: FastPath, subject: Any, first: Any, second: Any) -> bool:
+        """Try one of the path's ``take_`` methods. False if the full path must take the call."""
         began = perf_counter()
         try:
             with self._lock:
-                return self.usable is path and not pause.depth and work(path, *arguments)
+                return (
+                    self.usable is path and not pause.depth and take(path, subject, first, second)
+                )
         except Exception as error:
             self._switch_off(error)
             return False
@@ -86,20 +93,21 @@ class Shortcut:
         began, recorder = perf_counter(), path.recorder
         try:
             with self._lock:
-                if not recorder.after_routine_update():  # Another thread has ended the run.
-                    return
-                is_last = recorder.coming.sampled or recorder.count >= path.last_count
-                if is_last and self.path is path:
+                if (number := recorder.after_routine_update(began)) is None:
+                    return  # Another thread has ended the run.
+                if self.path is not path:
+                    recorder.plan_next_step()
+                elif recorder.count >= path.planner.wake_at and not path.wake():
                     self._leave(path)
         except Exception as error:
             self._switch_off(error)
             return
         finally:
             self.seconds += perf_counter() - began
-        recorder.run.stepped(False)
+        recorder.run.stepped_again(number)
 
     def _leave(self, path: FastPath) -> None:
-        self.path = self.usable = None
+        self.path = self.usable = self.update = None
         path.leave()
         self._served_shapes = path.served_shapes
 
@@ -126,4 +134,6 @@ class Shortcut:
         # Only its shape tells the fast path of a short batch.
         if shapes and None not in shapes and kind.fits(recorder, optimizer, last):
             around = Surroundings(recorder, self._plans, self._skips, shapes)
-            self.path = self.usable = kind(optimizer, last, around)
+            path = kind(optimizer, last, around)
+            self.update = OptimizerCall.routine(path, optimizer)
+            self.path = self.usable = path

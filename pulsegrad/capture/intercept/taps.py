@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
-import torch
+from torch.compiler import is_dynamo_compiling
 
 from pulsegrad._private import pytorch
 from pulsegrad._util.patching import swap
@@ -65,7 +65,7 @@ class _Wires:
         uncompiled = partial(pytorch.outside_compiler, guarded)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():
+            if is_dynamo_compiling():
                 return original(*args, **kwargs)
             call = uncompiled if pytorch.frame_compiler() else guarded
             token = call(before, args, kwargs) if before else None

@@ -17,6 +17,8 @@ from pulsegrad.capture.tensors.devices import kind_of
 from pulsegrad.capture.tensors.nested import holds, map_if_possible, named_tensors
 from pulsegrad.records import ModuleInfo
 
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
 
 @cache
 def device_random_state(device: torch.device) -> Callable[[], Tensor] | None:
@@ -88,6 +90,25 @@ def has_graph(args: Iterable[object], kwargs: Mapping[str, object]) -> bool:
     return any(holds(_has_graph, value) for value in (*args, *kwargs.values()))
 
 
+def _changed(
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    test: Callable[[Tensor], bool],
+    change: Callable[[Tensor], Tensor],
+) -> _Arguments:
+    """With ``change`` applied within each argument that holds a tensor which passes the test."""
+
+    def changed(value: Any) -> Any:
+        return map_if_possible(change, value) if holds(test, value) else value
+
+    return tuple(map(changed, args)), {name: changed(value) for name, value in kwargs.items()}
+
+
+def detached_arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Arguments:
+    """The same arguments of a call, with none that needs a gradient."""
+    return _changed(args, kwargs, attrgetter("requires_grad"), Tensor.detach)
+
+
 class ModelCall(NamedTuple):
     """A call from the training loop into the model, with all that it takes to make it again.
 
@@ -119,22 +140,13 @@ class ModelCall(NamedTuple):
         if not has_graph(self.args, self.kwargs):
             return self
         with pytorch.hidden_from_modes():
-            return self._changed(_has_graph, _as_leaf)
+            args, kwargs = _changed(self.args, self.kwargs, _has_graph, _as_leaf)
+        return self._replace(args=args, kwargs=kwargs)
 
     def detached(self) -> ModelCall:
         """The same call, with no argument that needs a gradient."""
-        return self._changed(attrgetter("requires_grad"), Tensor.detach)
-
-    def _changed(
-        self, test: Callable[[Tensor], bool], change: Callable[[Tensor], Tensor]
-    ) -> ModelCall:
-        """With ``change`` applied within each argument that holds a tensor which passes the test."""
-
-        def changed(value: Any) -> Any:
-            return map_if_possible(change, value) if holds(test, value) else value
-
-        kwargs = {name: changed(value) for name, value in self.kwargs.items()}
-        return self._replace(args=tuple(map(changed, self.args)), kwargs=kwargs)
+        args, kwargs = detached_arguments(self.args, self.kwargs)
+        return self._replace(args=args, kwargs=kwargs)
 
     def arguments(self) -> dict[str, Any]:
         """All arguments, by their names in ``forward``, or by their place where it has none."""

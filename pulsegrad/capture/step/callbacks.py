@@ -30,6 +30,9 @@ class RunCallbacks(Protocol):
     def stepped(self, alarmed: bool) -> None:
         """A step has ended. This may raise ``TrainingStopped``."""
 
+    def stepped_again(self, number: int) -> None:
+        """The same but quicker, for a step of the fast path. No other run has stepped meanwhile."""
+
     def observed(self, settings: Mapping[str, object]) -> None:
         """Add to the run's config."""
 

@@ -4,33 +4,47 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Callable
+from struct import Struct
+from time import time
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from pulsegrad.capture.attribution.model_index import ModelIndex
 from pulsegrad.capture.step.record import StepRecord
+from pulsegrad.window import Floats
 
 _MOST_STEPS = 20_000
+_UNSAID = object()
 
-Row = tuple[Any, ...]
-"""A step of the fast path: its number, time, step time, loss and learning rate, the limit and the
-total of its clipping or else two Nones, and then its gradient norms.
+NUMBER, TIME, SECONDS, LOSS, RATE, CLIP_LIMIT, CLIP_TOTAL, FIRST_NORM = range(8)
+"""Places in a row, which is a step of the fast path. A step with no clipping has NaN for that.
 
-It holds only numbers, so that Python's garbage collector ignores it. With an object for each step,
-a quick loop sets off full collections, and each of those walks all that the process has imported.
+A row is packed into bytes, as doubles, so that Python's garbage collector ignores it. With an object
+for each step, a quick loop sets off full collections, which walk all that the process has imported.
 """
-NUMBER, TIME, FIRST_NORM = 0, 1, 7
-"""Places in a row."""
+_pack_start = Struct(f"{LOSS}d").pack
+
+
+def row_packer(norms: int) -> Callable[..., bytes]:
+    """A function that packs a row from its loss on."""
+    return Struct(f"{FIRST_NORM - LOSS + norms}d").pack
 
 
 class RoutineSteps(NamedTuple):
     """Consecutive steps of the fast path."""
 
     model_index: ModelIndex
-    bindings: Any
-    """The tracker runs that were live."""
     arrangement: tuple[Any, ...]
     """Whose the gradient norms are."""
-    rows: list[Row]
+    bindings: Any
+    """The tracker runs that were live."""
+    rows: list[bytes]
+
+    def table(self) -> Floats:
+        """The rows as numbers."""
+        return np.frombuffer(b"".join(self.rows)).reshape(len(self.rows), -1)
 
 
 Queued = StepRecord | RoutineSteps
@@ -42,36 +56,38 @@ class StepQueue:
     def __init__(self) -> None:
         self.dropped = 0
         """Steps that found it full."""
-        self._items: deque[Queued] = deque()
-        self._growing: RoutineSteps | None = None
-        """The last item, while more rows may join it."""
+        self._items: deque[Queued | bytes] = deque()
+        """An empty ``RoutineSteps`` is the heading of the rows after it."""
+        self._layout: tuple[ModelIndex, tuple[Any, ...]]
+        self._bindings: Any = _UNSAID
+        """Those of the last heading that was added."""
+        self._heading: RoutineSteps | None = None
+        """The last one that was collected."""
         self._added = self._collected = 0
         self._lock = threading.Lock()
 
     def add(self, record: StepRecord) -> None:
         """Queue a step, whose update may still be under way."""
-        self._growing = None
         if self._added - self._collected < _MOST_STEPS:
             self._added += 1
             self._items.append(record)
         else:
             self.dropped += 1
 
-    def add_row(
-        self, row: Row, model_index: ModelIndex, bindings: Any, arrangement: tuple[Any, ...]
-    ) -> None:
-        """Queue a finished step of the fast path."""
+    def expect_rows(self, model_index: ModelIndex, arrangement: tuple[Any, ...]) -> None:
+        """Say whose the gradient norms of the next rows are."""
+        self._layout, self._bindings = (model_index, arrangement), _UNSAID
+
+    def add_row(self, number: int, seconds: float, rest: bytes, bindings: Any) -> None:
+        """Queue a step of the fast path that has just ended. ``rest`` is from ``row_packer``."""
         if self._added - self._collected >= _MOST_STEPS:
             self.dropped += 1
             return
+        if bindings is not self._bindings and bindings != self._bindings:
+            self._items.append(RoutineSteps(*self._layout, bindings, []))
+            self._bindings = bindings
         self._added += 1
-        with self._lock:
-            last = self._growing
-            if last and last.arrangement is arrangement and last.bindings == bindings:
-                last.rows.append(row)
-            else:
-                self._growing = RoutineSteps(model_index, bindings, arrangement, [row])
-                self._items.append(self._growing)
+        self._items.append(_pack_start(number, time(), seconds) + rest)
 
     def reopen(self, record: StepRecord) -> bool:
         """Let another optimizer join a step. False if it is too late."""
@@ -83,17 +99,24 @@ class StepQueue:
     def collect(self, everything: bool) -> list[Queued]:
         """The finished steps. One that hangs holds back no earlier one."""
         found: list[Queued] = []
+        rows: list[bytes] | None = None
         with self._lock:
-            while self._items:
+            for _ in range(len(self._items)):
                 item = self._items[0]
-                if isinstance(item, RoutineSteps):
-                    if item is self._growing:
-                        self._growing = None
+                if isinstance(item, bytes):
+                    if rows is None:
+                        assert self._heading is not None
+                        found.append(self._heading._replace(rows=(rows := [])))
+                    rows.append(item)
+                elif isinstance(item, RoutineSteps):
+                    self._heading, rows = item, None
                 elif item.is_ripe(everything):
                     item.close()
+                    found.append(item)
+                    rows = None
                 else:
                     break
-                found.append(self._items.popleft())
+                self._items.popleft()
             self._collected += count_steps(found)
         return found
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -89,10 +89,10 @@ class StepRecord:
         self.time = self.time or time.time()
         self.busy, self.done = False, True
 
-    def close_as_routine(self, number: int, values: Mapping[str, float], bindings: Any) -> None:
+    def close_as_routine(self, number: int, seconds: float, bindings: Any) -> None:
         """The fast path's update has been made."""
         self.number, self.bindings, self.settled = number, bindings, True
-        self.values.update(values)
+        self.values["step_time"] = seconds
         self.close()
 
     def forget_tensors(self) -> None:

@@ -36,9 +36,6 @@ from pulsegrad.capture.tensors.norms import NormPlans
 _SLOW = 0.25
 """Beside a step of this many seconds, the full path costs under half a percent."""
 
-QueueRoutine = Callable[[int, float, Any], None]
-"""Queues a step of the fast path, given its number, its seconds and the live tracker runs."""
-
 
 class Hooks(Protocol):
     """The forward hooks, which a recorder asks for when a step is to be sampled."""
@@ -97,8 +94,8 @@ class StepRecorder:
         self._open: Step | None = None
         """The open step, until measurements have finished with it."""
         self._update: Update | None = None
-        self._open_routine: QueueRoutine | None = None
-        """In place of an open step, while the fast path's update is being made."""
+        self._open_routine: bytes | StepRecord | None = None
+        """In place of an open step, while the fast path's update is made: its row, or its record."""
         self._bindings: Any = None
         self._trained_in_mode = True
         self._ended = 0.0
@@ -108,7 +105,7 @@ class StepRecorder:
                 *shared,
                 self.planner.request,
                 add_config=run.observed,
-                sample_by=self.planner.schedule.promise,
+                sample_by=self.planner.promise,
             )
         )
         self.bad_steps = self.measurements.get(BadSteps)
@@ -379,7 +376,7 @@ class StepRecorder:
         if len(record.stepped) == 1:
             self._bindings = self.run.bind(self.model.numbering.trainer)
             record.bind(self._bindings)
-            self._plan_next_step()
+            self.plan_next_step()
         record.add_work(step.deferred)
         if not record.settled and record.stepped.keys() >= self.model.expected:
             self._settle(record)
@@ -387,30 +384,32 @@ class StepRecorder:
 
     # Steps of the fast path
 
-    def before_routine_update(self, queue: QueueRoutine) -> int:
-        """``queue`` is called once the update has been made. Returns the step's number."""
+    def before_routine_update(self, step: bytes | StepRecord) -> int:
+        """``step`` is queued once the update has been made. Returns its number."""
         number = self._begin_step()
         self.coming.reuse_for_next(number + 1)
-        self._open_routine = queue
+        self._open_routine = step
         return number
 
-    def after_routine_update(self, plans_next: bool = True) -> bool:
-        """False if the step has been closed meanwhile."""
-        if (queue := self._open_routine) is None:
-            return False
+    def after_routine_update(self, now: float) -> int | None:
+        """``now`` is by ``perf_counter``. Returns the step's number, unless it has been closed."""
+        if (step := self._open_routine) is None:
+            return None
         numbering = self.model.numbering
         if self.run.binds:
             self._bindings = self.run.bind(numbering.trainer)
-        now, self._open_routine = time.perf_counter(), None
-        queue(numbering.last, now - self._ended, self._bindings)
-        self._ended = now
-        if plans_next and self.planner.next_may_be_due(self.count):
-            self._plan_next_step()
-        return True
+        seconds, self._ended, self._open_routine = now - self._ended, now, None
+        if isinstance(step, bytes):
+            self.queue.add_row(numbering.last, seconds, step, self._bindings)
+        else:
+            step.close_as_routine(numbering.last, seconds, self._bindings)
+            self.queue.add(step)
+        return numbering.last
 
     # Sampling
 
-    def _plan_next_step(self) -> None:
+    def plan_next_step(self) -> None:
+        """Have it sampled, if that is due."""
         if not (self.records and self.planner.next_is_due(self.count)):
             return
         self.refresh()
@@ -455,7 +454,7 @@ class StepRecorder:
     def close(self) -> None:
         """Nothing more belongs to the open step."""
         if self._open_routine:  # Its update has raised.
-            self.after_routine_update(plans_next=False)
+            self.after_routine_update(time.perf_counter())
         if (record := self.latest) is None:
             return
         if not record.settled:

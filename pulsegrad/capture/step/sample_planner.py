@@ -13,16 +13,26 @@ class SamplePlanner:
     def __init__(self, every: int | None, budget: float) -> None:
         self.schedule = Schedule(every, budget)
         self.trigger = SampleTrigger()
+        self.wake_at: float = 0
+        """After a step with a lower count, ``next_is_due`` would say no. ``sleep`` raises it."""
         self._requested = self._alarmed = False
 
     def request(self) -> None:
         """Ask for a closer look at the next steps. Any thread may call it."""
-        self._requested = True
+        self._requested, self.wake_at = True, 0
 
-    def next_may_be_due(self, count: int) -> bool:
-        """A quick test. If it says no, ``next_is_due`` would too."""
-        schedule = self.schedule
-        return self._requested or count + 1 >= schedule.soonest or count + 1 >= schedule.promised
+    def promise(self, count: int) -> None:
+        """Sample this step, or the next one if it has passed. Any thread may call it."""
+        self.schedule.promise(count)
+        self.wake_at = 0
+
+    def sleep(self, latest: float) -> None:
+        """Set ``wake_at`` as late as can be, up to this count."""
+        self.wake_at = wake_at = min(latest, self.schedule.soonest - 1, self.schedule.promised - 1)
+        if (
+            self._requested or self.schedule.promised <= wake_at
+        ):  # Another thread may just have asked.
+            self.wake_at = 0
 
     def next_is_due(self, count: int) -> bool:
         """Whether the next step is to be sampled."""

@@ -13,7 +13,8 @@ import numpy as np
 
 from pulsegrad.capture.attribution.model_index import ModelIndex
 from pulsegrad.capture.moments.update import GradientNorms, clip_coefficient
-from pulsegrad.capture.step.queue import FIRST_NORM, NUMBER, TIME, Queued, RoutineSteps, Row
+from pulsegrad.capture.step import queue
+from pulsegrad.capture.step.queue import Queued, RoutineSteps
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.tensors.deferred import HostCopies, Job, StepValues
 from pulsegrad.capture.tensors.norms import Ids
@@ -45,8 +46,8 @@ class Batch:
     """For each step, whether its gradients were observed, all ranks' parts included."""
 
 
-_Groups = dict[Any, tuple[list[int], list[Sequence[float]]]]
-"""For each arrangement of gradient norms, the rows that have it, and their norms."""
+_Groups = dict[Any, tuple[list[int], list[Floats | list[list[float]]]]]
+"""For each arrangement of gradient norms, the rows that have it, and their norms in blocks."""
 
 
 class _Columns:
@@ -86,13 +87,15 @@ def _scalars(record: StepRecord, fetched: HostCopies) -> dict[str, float]:
     return values
 
 
-def _routine_scalars(row: Row) -> dict[str, float]:
-    """The same for a step of the fast path."""
-    _, _, seconds, loss, rate, limit, total = row[:FIRST_NORM]
-    values = {"loss": loss, "lr": rate, "step_time": seconds}
-    if limit is not None:
-        values["clip_coef"], values["clip_max_norm"] = clip_coefficient(limit, total), limit
-    return values
+def _routine_scalars(table: Floats) -> list[dict[str, float]]:
+    """The same for steps of the fast path."""
+    columns = table.T[[queue.LOSS, queue.RATE, queue.SECONDS]].tolist()
+    found = [{"loss": a, "lr": b, "step_time": c} for a, b, c in zip(*columns, strict=True)]
+    limits, totals = table.T[[queue.CLIP_LIMIT, queue.CLIP_TOTAL]].tolist()
+    for values, limit, total in zip(found, limits, totals, strict=True):
+        if limit < math.inf:
+            values["clip_coef"], values["clip_max_norm"] = clip_coefficient(limit, total), limit
+    return found
 
 
 def _limit(reading: GradientNorms) -> float | None:
@@ -158,14 +161,15 @@ class StepTotals:
         groups: _Groups = {}
         for item in items:
             start = len(steps)
-            norms: list[Sequence[float]]
+            norms: Floats | list[list[float]]
             if isinstance(item, RoutineSteps):
-                arrangement, norms = item.arrangement, [row[FIRST_NORM:] for row in item.rows]
-                steps += [row[NUMBER] for row in item.rows]
-                times += [row[TIME] for row in item.rows]
+                table = item.table()
+                arrangement, norms = item.arrangement, table[:, queue.FIRST_NORM :]
+                steps += table[:, queue.NUMBER].astype(np.int64).tolist()
+                times += table[:, queue.TIME].tolist()
                 sampled += [False] * len(norms)
                 known += [True] * len(norms)
-                scalars += map(_routine_scalars, item.rows)
+                scalars += _routine_scalars(table)
             else:
                 values = _scalars(item, fetched.copies)
                 arrangement, flat = _norms(item, values, fetched.copies)
@@ -179,7 +183,7 @@ class StepTotals:
                     numbers[start] = own
             rows, cells = groups.get(arrangement) or groups.setdefault(arrangement, ([], []))
             rows += range(start, len(steps))
-            cells += norms
+            cells.append(norms)
         places, squares, seen = self._add_up(model_index, len(steps), groups)
         return Batch(
             model_index=model_index,
@@ -234,7 +238,7 @@ class StepTotals:
             plans.append(plan)
         only = plans[0]
         if len(plans) == 1 and len(only.take) and only.places[0] >= 0:  # The usual case.
-            norms = np.array(next(iter(groups.values()))[1])[:, only.take]
+            norms = np.concatenate(next(iter(groups.values()))[1])[:, only.take]
             squares = np.zeros((steps, len(only.places) + 1))
             np.add.reduceat(norms * norms, only.starts, axis=1, out=squares[:, :-1])
             return only.places, squares, np.ones(squares.shape, dtype=np.bool_)
@@ -245,7 +249,7 @@ class StepTotals:
         for plan, (rows, cells) in zip(plans, groups.values(), strict=True):
             if len(plan.take):
                 where = np.ix_(np.array(rows), columns_of(places, plan.places))
-                norms = np.array(cells)[:, plan.take]
+                norms = np.concatenate(cells)[:, plan.take]
                 squares[where], seen[where] = (
                     np.add.reduceat(norms * norms, plan.starts, axis=1),
                     True,

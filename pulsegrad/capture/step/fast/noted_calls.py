@@ -8,7 +8,7 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from pulsegrad._private.pytorch import (
     compiled_call,
@@ -26,10 +26,18 @@ from pulsegrad.capture.incidents.kept_passes import (
 )
 from pulsegrad.capture.incidents.loss_code import LARGEST_KEPT
 from pulsegrad.capture.incidents.origins import Origins
-from pulsegrad.capture.moments.calls import ModelCall, RandomState, device_random_state, has_graph
+from pulsegrad.capture.moments.calls import (
+    ModelCall,
+    RandomState,
+    detached_arguments,
+    device_random_state,
+    has_graph,
+)
 from pulsegrad.capture.step.loop_skips import LoopSkips
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors.nested import is_plain
+
+_random_state = torch.default_generator.get_state
 
 # These are plain tuples, which are the quickest to make.
 Begun = tuple[int, Tensor, Tensor, Tensor | None, int]
@@ -50,6 +58,15 @@ def _is_small(output: object) -> bool:
     return type(output) is Tensor and is_plain(output) and output.nbytes <= LARGEST_KEPT
 
 
+def _without_graph(note: _Noted) -> _Noted:
+    begun, last_node, args, kwargs, version, _, output = note
+    if len(args) + len(kwargs) > 1 or begun[1].requires_grad:
+        args, kwargs = detached_arguments(args, kwargs)
+        begun = begun[0], begun[1].detach(), *begun[2:]
+    outputs = output if isinstance(output, KeptOutputs) else kept_outputs(output)
+    return begun, last_node, args, kwargs, version, None, outputs
+
+
 class NotedCalls:
     """Those of the present step. ``shapes`` are the usual ones of their first arguments."""
 
@@ -57,7 +74,7 @@ class NotedCalls:
         self, recorder: StepRecorder, skips: LoopSkips, shapes: Set[object], device: torch.device
     ) -> None:
         self._recorder, self._skips, self._shapes, self._device = recorder, skips, shapes, device
-        self._kept = recorder.bad_steps.kept
+        self._kept, self._thread = recorder.bad_steps.kept, recorder.thread
         self._device_state = device_random_state(device)
         self._drops_graphs = device.type != "cpu"
         """An output's graph holds activations and weights, and a device has little room."""
@@ -66,6 +83,8 @@ class NotedCalls:
         Each comes with whether it was in training mode then."""
         self._noted: dict[int, _Noted] = {}
         """By the module's id, in order."""
+        self._sound: list[_Noted] = []
+        """Those of a recent step that was sound, with no graph."""
         self._end = 0
         """The number of the first node after the last of those."""
         self._are_spent = self._is_closed = False
@@ -95,14 +114,11 @@ class NotedCalls:
             or known[0]() is not module
             or key in self._noted
             or self._are_spent
-            or not torch.is_grad_enabled()
+            or not is_grad_enabled()
             # A note holds its graph, and no backward pass may follow an evaluation.
             or module.training is not known[1]
             or type(first) is not Tensor
-            or first.is_nested
-            or first.is_inference()
-            or first.shape not in self._shapes
-            or self._recorder.thread != get_ident()
+            or self._thread != get_ident()
             or is_autocasting()
             or graph_task() != -1
             or self._kept.lines.wanted
@@ -113,10 +129,12 @@ class NotedCalls:
         ):
             return None
         try:
+            if first.shape not in self._shapes or first.is_inference():
+                return None
             device_state = self._device_state() if self._device_state else None
-        except RuntimeError:  # The full path says what went wrong.
+        except RuntimeError:  # A nested tensor, or a device that has failed.
             return None
-        return key, first, torch.default_generator.get_state(), device_state, sequence_number()
+        return key, first, _random_state(), device_state, sequence_number()
 
     def end(self, begun: Begun, args: Any, kwargs: Any, output: object) -> None:
         """The call has returned."""
@@ -131,10 +149,10 @@ class NotedCalls:
         if self._is_closed:
             self.tell()
 
-    def spend(self) -> int | None:
+    def spend(self, next_node: int) -> int | None:
         """Backward begins. Returns how many nodes were made since the last call, if that was noted."""
         self._are_spent = True
-        return sequence_number() - self._end if self._noted else None
+        return next_node - self._end if self._noted else None
 
     def forget(self) -> None:
         """Their step is over."""
@@ -158,9 +176,14 @@ class NotedCalls:
             elif "" in output:
                 self._skips.keep_output(key, output[""][1])
 
-    def without_graphs(self) -> list[KeptCall]:
-        """Copies that may outlive the step."""
-        return [self._as_kept(note).without_graph() for note in self._noted.values()]
+    def keep_as_sound(self) -> None:
+        """Let them outlive their step, which was sound."""
+        self._sound = list(map(_without_graph, self._noted.values()))
+
+    def take_sound(self) -> list[KeptCall]:
+        """The latest that were kept so, once."""
+        notes, self._sound = self._sound, []
+        return list(map(self._as_kept, notes))
 
     def _as_kept(self, note: _Noted) -> KeptCall:
         begun, last_node, args, kwargs, version, origins, output = note

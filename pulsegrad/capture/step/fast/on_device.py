@@ -8,8 +8,6 @@ leaves a record with tensors, and its gradients are judged at the next step.
 from __future__ import annotations
 
 import math
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +18,6 @@ from pulsegrad._util.devices import is_device_error
 from pulsegrad.capture.moments.update import GradientNorms, NormReading
 from pulsegrad.capture.step.fast.path import (
     FastPath,
-    KnownNorms,
     Norms,
     Surroundings,
     UnreadNorms,
@@ -33,8 +30,6 @@ from pulsegrad.capture.tensors.norms import scalar
 
 class DevicePath(FastPath):
     """Never waits for a device that has work to do, except for the loss, as the full path does."""
-
-    is_on_device = True
 
     def __init__(self, optimizer: Optimizer, last: StepRecord, around: Surroundings) -> None:
         super().__init__(optimizer, last, around)
@@ -73,15 +68,15 @@ class DevicePath(FastPath):
             return None
         if type(self._loss) is not float or (copy := self._reader.read(values)) is None:
             if total is None:
-                return UnreadNorms(values, None)
-            return UnreadNorms(values[:-1], values[-1])
+                return values, None, None
+            return values[:-1], None, values[-1]
         each = copy.tolist()
         clipped_by = None if total is None else each.pop()
         known, whole = self._known, math.hypot(*each)
         is_in_range = known.lowest_norm <= whole <= known.highest_norm
         if not is_in_range or len(each) - each.count(0.0) != known.present:
             return None
-        return KnownNorms(each, whole, clipped_by)
+        return each, whole, clipped_by
 
     def _is_usual_loss(self, loss: float) -> bool:
         return -math.inf < loss < self._known.loss_bar
@@ -109,13 +104,15 @@ class DevicePath(FastPath):
             if not is_device_error(error):  # The full path keeps what it can of such a step.
                 raise
             return False
-        if self._spared_nodes is not None:
+        self._pass_on_sound_calls()
+        if self._is_spared:
             self.calls.tell()
-            self._kept.keep_spared(self._spared_nodes, loss)
+            self._kept.keep_spared(loss)
         record = StepRecord(0, recorder.model.index)
         record.add_optimizer(key, self._counted, recorder.model.index, [loss], None)
         record.add_norms(readings, parameters)
-        number = recorder.before_routine_update(partial(self._queue_record, record, rate))
+        record.values["lr"] = rate
+        number = recorder.before_routine_update(record)
         self._has_caught_up = False
         recorder.planner.trigger.put_off(key, reading)
         enabled = torch.is_grad_enabled()
@@ -129,9 +126,3 @@ class DevicePath(FastPath):
         if isinstance(self._loss, float):
             return self._loss
         return self._kept.routine.loss if self._kept.routine else None
-
-    def _queue_record(
-        self, record: StepRecord, rate: float, number: int, seconds: float, bindings: Any
-    ) -> None:
-        record.close_as_routine(number, {"lr": rate, "step_time": seconds}, bindings)
-        self.recorder.queue.add(record)

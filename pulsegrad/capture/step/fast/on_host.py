@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from math import hypot, inf, isfinite
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -26,16 +26,17 @@ class HostPath(FastPath):
     @staticmethod
     def can_read(last: StepRecord, parameters: list[Tensor]) -> bool:
         loss, parts = last.losses[0], last.readings[0].parts
-        is_finite = type(loss) is float and math.isfinite(loss)
+        is_finite = type(loss) is float and isfinite(loss)
         return is_finite and all(_are_ordinary(values) for _, values in parts)
 
     def _read_loss(self, loss: Tensor) -> float | None:
+        if not loss.is_cpu:  # The model has been moved.
+            return None
         try:
             value = _item(loss)
         except RuntimeError:  # It is not one real number, which backward will complain of.
             return None
-        is_usual = type(value) is float and -math.inf < value < self._known.loss_bar
-        return value if is_usual else None
+        return value if type(value) is float and -inf < value < self._known.loss_bar else None
 
     def _read_norms(self, parameters: list[Tensor], total: Tensor | None) -> KnownNorms | None:
         grads = list(map(grad_of, parameters))
@@ -49,11 +50,11 @@ class HostPath(FastPath):
             if [part.ids for part in parts] != self._parts:
                 return None
             norms = [norm for part in parts for norm in part.values]
-        known, norm = self._known, math.hypot(*norms)
+        known, norm = self._known, hypot(*norms)
         if not (min(norms) > TINY and known.lowest_norm <= norm <= known.highest_norm):
             return None
-        return KnownNorms(norms, norm, None if total is None else float(_item(total)))
+        return norms, norm, None if total is None else float(_item(total))
 
 
 def _are_ordinary(norms: Values) -> bool:
-    return type(norms) is list and min(norms) > TINY and sum(norms) < math.inf
+    return type(norms) is list and min(norms) > TINY and sum(norms) < inf

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Set
 from itertools import islice
+from math import inf, nan
 from operator import attrgetter
 from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, float32, nn
 from torch.optim import Optimizer
 
-from pulsegrad._private.pytorch import version
+from pulsegrad._private.pytorch import sequence_number, version
 from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.attribution.backward_passes import BackwardPasses, SeenGradient
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
@@ -25,6 +25,7 @@ from pulsegrad.capture.step.fast.full_steps import next_full_step
 from pulsegrad.capture.step.fast.known_steps import KnownSteps
 from pulsegrad.capture.step.fast.noted_calls import NotedCalls
 from pulsegrad.capture.step.loop_skips import LoopSkips
+from pulsegrad.capture.step.queue import row_packer
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors import graph
@@ -35,24 +36,15 @@ grad_of = attrgetter("grad")
 _KEEP_EVERY = 8
 """One step in so many has its calls kept. A spike is laid to its batch or to the model by the output
 for such a call, and while a model learns quickly that one must be recent."""
+_STEPS_AT_ONCE = 16
+"""The histories learn from so many steps at once. Python is much quicker in a loop than on a single
+call between two of torch's, when its code has dropped out of the processor's caches."""
 
-
-class KnownNorms(NamedTuple):
-    """A step's gradient norms, on the host."""
-
-    each: list[float]
-    whole: float
-    clipped_by: float | None
-    """The norm that a clipping goes by."""
-
-
-class UnreadNorms(NamedTuple):
-    """The same, on a device that is behind."""
-
-    each: Tensor
-    clipped_by: Tensor | None
-
-
+# These are plain tuples, which are the quickest to make.
+KnownNorms = tuple[list[float], float, float | None]
+"""A step's gradient norms on the host: each one, that of all, and the one that a clipping goes by."""
+UnreadNorms = tuple[Tensor, None, Tensor | None]
+"""The same on a device that is behind, where that of all is not worked out."""
 Norms = KnownNorms | UnreadNorms
 
 
@@ -69,21 +61,23 @@ class Surroundings(NamedTuple):
 class FastPath(ABC):
     """Made from the record of a step that took the full path. A subclass reads the numbers."""
 
-    is_on_device = False
-
     def __init__(self, optimizer: Optimizer, last: StepRecord, around: Surroundings) -> None:
         self.recorder = recorder = around.recorder
         self.optimizer = weakref.ref(optimizer)
-        self.last_count = next_full_step(recorder.count, recorder.step_seconds) - 1
+        self.planner, self._model, self._thread = recorder.planner, recorder.model, recorder.thread
+        self._last_count = next_full_step(recorder.count, recorder.step_seconds) - 1
         """It serves no step beyond this one."""
         self._key = id(optimizer)
         self._ids = tuple(map(id, parameters := optimizer.param_groups[0]["params"]))
         self._device: torch.device = parameters[0].device
+        self.is_on_device: bool = self._device.type != "cpu"
         self._parts = [part.ids for part in last.readings[0].parts]
         self._plan = around.plans.get(parameters)
-        self._known = KnownSteps(recorder, self._key, (*last.stepped.values(), None, *self._parts))
+        self._known = KnownSteps(recorder, self._key)
+        self._pack = row_packer(sum(map(len, self._parts)))
+        recorder.queue.expect_rows(self._model.index, (*last.stepped.values(), None, *self._parts))
         self._rate = float(last.values["lr"])
-        self._modes = recorder.model.modes()
+        self._modes = self._model.modes()
         self._kept, self._skips = recorder.bad_steps.kept, around.skips
         self._shapes = around.shapes
         self.served_shapes: Set[object] = frozenset()
@@ -97,12 +91,13 @@ class FastPath(ABC):
         self._loss: float | Tensor | None = None
         self._gradient: SeenGradient | None = None
         """That parameter's, where it takes this to tell that the loop has cleared it."""
-        self._spared_nodes: range | None = None
-        """Those of the backward pass, if ``KeptPasses`` was spared from keeping it."""
+        self._is_spared = False
+        """Whether ``KeptPasses`` was spared from keeping the backward pass."""
         self._clipping: tuple[float, Norms] | None = None
         """The limit to which all gradients were clipped, and their norms before that."""
         self.may_be_skipped = False
         """Whether the norm that the clipping went by may make the loop leave the step out."""
+        self._sleep()
 
     @classmethod
     def fits(cls, recorder: StepRecorder, optimizer: Optimizer, last: StepRecord) -> bool:
@@ -120,7 +115,7 @@ class FastPath(ABC):
             and (clip is None or _is_plain_clipping(clip, parameters))
             and "loss_scale" not in last.values
             and len(parts) > 0
-            and all(type(p) is nn.Parameter and p.dtype is torch.float32 for p in parameters)
+            and all(type(p) is nn.Parameter and p.dtype is float32 for p in parameters)
             and len({p.device for p in parameters}) == 1
             and cls.can_read(last, parameters)
         )
@@ -151,6 +146,26 @@ class FastPath(ABC):
         """It takes no further step."""
         self.recorder.planner.trigger.learn_rate(self._key, self._rate)
         self._known.update_histories()
+        self._pass_on_sound_calls()
+
+    def wake(self) -> bool:
+        """After the step at which the planner wakes. False if the full path must take the next."""
+        recorder = self.recorder
+        recorder.plan_next_step()
+        if recorder.coming.sampled or recorder.count >= self._last_count:
+            return False
+        if len(self._known.new) >= 2 * _STEPS_AT_ONCE:
+            self._known.update_histories()
+        self._sleep()
+        return True
+
+    def _sleep(self) -> None:
+        until_learning = _STEPS_AT_ONCE - len(self._known.new) // 2
+        self.planner.sleep(min(self._last_count, self.recorder.count + until_learning))
+
+    def _pass_on_sound_calls(self) -> None:
+        if calls := self.calls.take_sound():
+            self.recorder.bad_steps.keep_sound_calls(calls)
 
     # The backward pass, the clipping and the update
 
@@ -158,20 +173,20 @@ class FastPath(ABC):
         """For ``loss.backward()``, if it is the step's first."""
         if self._loss is not None or type(loss) is not Tensor or not args or args[0] is not None:
             return False
-        if kwargs.get("inputs") is not None or self.recorder.thread != get_ident():
+        if kwargs.get("inputs") is not None or self._thread != get_ident():
             return False
         # A loss of as many operations as one that led to the model is taken to lead there too.
-        operations = self.calls.spend()
+        operations = self.calls.spend(next_node := sequence_number())
         if operations is None or operations != self._loss_operations:
             leaf = graph.first_leaf(loss.grad_fn) if loss.grad_fn else None
-            if leaf is None or id(leaf) not in self.recorder.model.reach:
+            if leaf is None or id(leaf) not in self._model.reach:
                 return False
             self._leaf, self._loss_operations = TensorRef(leaf), operations
         if (value := self._read_loss(loss)) is None:
             return False
         self._loss = value
-        self._spared_nodes = self._kept.spare_pass(value, operations)
-        if self._spared_nodes is None:
+        self._is_spared = self._kept.spare_pass(value, operations, next_node)
+        if not self._is_spared:
             self.calls.tell()
             self._skips.forget_output()
             self._kept.keep_routine(loss, value)
@@ -185,15 +200,15 @@ class FastPath(ABC):
             or self._clipping is not None
             or type(total) is not Tensor
             or type(limit) not in (float, int)
-            or limit == math.inf
+            or limit == inf
             or tuple(map(id, parameters)) != self._ids
-            or self.recorder.thread != get_ident()
+            or self._thread != get_ident()
         ):
             return False
         if (norms := self._read_norms(parameters, total)) is None:
             return False
         self._clipping = float(limit), norms
-        self.may_be_skipped = self._skips.may_be_bad(norms.clipped_by)
+        self.may_be_skipped = self._skips.may_be_bad(norms[2])
         return True
 
     def watch_gradients(self) -> None:
@@ -206,39 +221,48 @@ class FastPath(ABC):
             if type(self._loss) is not float:  # One that is known is finite.
                 self._skips.watch([leaf], self._loss, None, {})
         elif self.may_be_skipped:
-            self._skips.watch([leaf], None, self._clipping[1].clipped_by, {})
+            self._skips.watch([leaf], None, self._clipping[1][2], {})
 
-    def take_step(self, optimizer: Optimizer) -> bool:
-        """Before the update."""
-        if self._loss is None or self.optimizer() is not optimizer:
+    def take_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> bool:
+        """Before the update. ``args`` begins with the optimizer."""
+        loss, recorder, model = self._loss, self.recorder, self._model
+        if loss is None or self.optimizer() is not optimizer or kwargs or len(args) > 1:
             return False
-        recorder, groups, clipping = self.recorder, optimizer.param_groups, self._clipping
+        groups = optimizer.param_groups
         parameters, rate = groups[0]["params"], groups[0]["lr"]
         if (
             recorder.coming.deferred.jobs
             or len(groups) != 1
             or type(rate) is not float
-            or not 0 < rate <= 2 * self._rate
+            or not 0.0 < rate <= 2.0 * self._rate
             or tuple(map(id, parameters)) != self._ids
-            or parameters[0].dtype is not torch.float32
-            or parameters[0].device != self._device
-            or recorder.model.modes() != self._modes
-            or (recorder.model.numbering.driver and recorder.model.numbering.has_gone_back())
-            or (not optimizer.state and recorder.model.optimizers[self._key].stateful)
+            or parameters[0].dtype is not float32
+            or model.modes() != self._modes
+            or (model.numbering.driver and model.numbering.has_gone_back())
+            or (not optimizer.state and model.optimizers[self._key].stateful)
         ):
             return False
-        limit, norms = clipping or (None, self._read_norms(parameters, None))
-        if isinstance(norms, KnownNorms):
-            if self._spared_nodes is None:
-                recorder.bad_steps.routine_step()
-            elif recorder.count % _KEEP_EVERY == 0:
-                recorder.bad_steps.keep_sound_calls(self.calls.without_graphs())
-            row = self._loss, rate, limit, norms.clipped_by, *norms.each
-            self._known.begin_update(row, norms.whole)
-        elif norms is None or not self._put_off(norms, parameters, rate):
+        norms: Norms | None
+        if self._clipping:
+            limit, norms = self._clipping
+        elif norms := self._read_norms(parameters, None):
+            limit = nan
+        else:
             return False
-        if norms.clipped_by is not None or self.is_on_device:
-            self._skips.stepped(norms.clipped_by)
+        if norms[1] is not None and type(loss) is float:
+            each, whole, clipped_by = norms
+            self._known.new += loss, whole
+            if not self._is_spared:
+                self._pass_on_sound_calls()
+                recorder.bad_steps.routine_step()
+            elif not recorder.count % _KEEP_EVERY:
+                self.calls.keep_as_sound()
+            total = nan if clipped_by is None else clipped_by
+            recorder.before_routine_update(self._pack(loss, rate, limit, total, *each))
+        elif norms[1] is not None or not self._put_off(norms, parameters, rate):
+            return False
+        if self._clipping or self.is_on_device:
+            self._skips.stepped(norms[2])
         self.calls.forget()
         self._loss = self._clipping = None
         self._rate, self.served_shapes = rate, self._shapes
@@ -246,9 +270,9 @@ class FastPath(ABC):
 
     def _as_parts(self, norms: Norms) -> list[NormGroup]:
         """The same, as the full path holds them."""
-        if isinstance(norms, UnreadNorms):
-            return [NormGroup(self._parts[0], norms.each)]
-        rest = iter(norms.each)
+        if isinstance(each := norms[0], Tensor):
+            return [NormGroup(self._parts[0], each)]
+        rest = iter(each)
         return [NormGroup(ids, list(islice(rest, len(ids)))) for ids in self._parts]
 
     def _clip(self) -> Clip | None:
@@ -256,9 +280,10 @@ class FastPath(ABC):
         if self._clipping is None:
             return None
         limit, norms = self._clipping
-        assert norms.clipped_by is not None
+        clipped_by = norms[2]
+        assert clipped_by is not None
         parts = self._as_parts(norms)
-        return Clip(self._plan.ids, parts, limit, norms.clipped_by, frozenset(), False)
+        return Clip(self._plan.ids, parts, limit, clipped_by, frozenset(), False)
 
     def hand_over(self, passes: BackwardPasses) -> Clip | None:
         """Give the full path the calls and the pass that this has noted. Returns the clipping."""
@@ -266,8 +291,8 @@ class FastPath(ABC):
         loss, self._loss = self._loss, None
         if loss is None or self._leaf is None or (leaf := self._leaf()) is None:
             return None
-        if self._spared_nodes is not None:
-            self._kept.keep_spared(self._spared_nodes, float(loss))
+        if self._is_spared:
+            self._kept.keep_spared(float(loss))
             self.recorder.coming.add_pass()
         kept = self._kept.take_routine()
         passes.add_finished(loss, leaf, self._gradient, self.recorder.thread, {KeptPasses: kept})
@@ -277,5 +302,5 @@ class FastPath(ABC):
 
 
 def _is_plain_clipping(clip: Clip, parameters: list[Tensor]) -> bool:
-    is_by_norm = clip.max_norm is not None and clip.max_norm < math.inf
+    is_by_norm = clip.max_norm is not None and clip.max_norm < inf
     return is_by_norm and not clip.read_late and clip.ids == set(map(id, parameters))
