@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import pulsegrad as pug
-from pulsegrad.capture.step.queue import NUMBER, RoutineSteps, StepQueue, row_packer
+from pulsegrad.capture.step.queue import NUMBER, RoutineSteps, StepQueue
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.sample_schedule import Schedule
 from pulsegrad.pipeline.feed import Feed
@@ -30,7 +30,7 @@ def numbers_in(items):
 @given(st.lists(st.sampled_from(["row", "row elsewhere", "record", "collect"]), max_size=40))
 def test_every_step_is_collected_once_and_in_order(actions):
     queue, added, collected = StepQueue(), {}, []
-    queue.expect_rows(None, ())
+    queue.expect_rows(None, (), [])
     for number, action in enumerate(actions):
         if action == "collect":
             collected += [(n, i.bindings) for i in queue.collect(False) for n in numbers_in([i])]
@@ -39,7 +39,7 @@ def test_every_step_is_collected_once_and_in_order(actions):
             record.close()
             added[number] = None
         else:
-            queue.add_row(number, 0.1, row_packer(0)(1, 1, 1, 1), action)
+            queue.add_row(number, 0.1, (1, 1, 1, 1), action)
             added[number] = action
     collected += [(n, item.bindings) for item in queue.collect(True) for n in numbers_in([item])]
     assert collected == list(added.items())

@@ -127,17 +127,11 @@ def kept_outputs(output: object) -> KeptOutputs:
     return found
 
 
-class _Notes:
+class _Thread(threading.local):
     def __init__(self) -> None:
         self.calls: list[KeptCall] = []
         """Those since the last backward pass."""
-        self.call_began = self.pass_began = self.spared_began = 0
-        """The number of the first node of the latest call, the next pass, and the last spared one."""
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.notes = _Notes()  # Each look into a thread's own storage is slow.
+        self.call_began = self.pass_began = 0
 
 
 class KeptPasses(Tap):
@@ -183,13 +177,13 @@ class KeptPasses(Tap):
         self.lines.stop()
         if self.buffers.on:
             self.buffers.keep(call.module)
-        self._thread.notes.call_began = pytorch.sequence_number()
+        self._thread.call_began = pytorch.sequence_number()
 
     def called(self, call: ModelCall, output: object) -> None:
         """It has called one for training. With no output, a compiled function is about to."""
         if call.is_dry_run:
             return
-        nodes = range(self._thread.notes.call_began, pytorch.sequence_number())
+        nodes = range(self._thread.call_began, pytorch.sequence_number())
         self.add_call(KeptCall.of(call, nodes, output, first_version(call)))
         key = id(call.reference())
         known = self._callers.get(key)
@@ -205,7 +199,7 @@ class KeptPasses(Tap):
 
     def add_call(self, call: KeptCall) -> None:
         """Keep it for the next backward pass."""
-        calls = self._thread.notes.calls
+        calls = self._thread.calls
         calls.append(call)
         del calls[:-MOST_CALLS]
 
@@ -214,27 +208,27 @@ class KeptPasses(Tap):
         reference, line = self._callers.get(id(call.reference()), (None, None))
         return line if reference is call.reference else None
 
-    def spare_pass(self, value: float | Tensor, operations: int | None, next_node: int) -> bool:
-        """For a pass of the fast path. False if its code should be read.
+    def may_spare(self, operations: int | None) -> tuple[int, int]:
+        """How many passes of the fast path need not be kept, and the number of the first node.
 
-        ``operations`` is how many of its nodes came after the model's last call.
+        ``operations`` is how many nodes each has after the model's last call.
         """
-        notes = self._thread.notes
-        if type(value) is not float or self.lines.recording or notes.calls:
-            return False
-        if self._safe_for <= 0 or operations not in self._safe_lengths:
-            return False
-        self._safe_for -= 1
-        self._passes += 1
-        self._typical += 0.1 * (value - self._typical)
-        notes.spared_began, notes.pass_began = notes.pass_began, next_node
-        return True
+        thread = self._thread
+        is_as_before = operations in self._safe_lengths and not (
+            self.lines.recording or thread.calls
+        )
+        return max(0, self._safe_for) if is_as_before else 0, thread.pass_began
 
-    def keep_spared(self, value: float) -> None:
-        """The latest such pass is wanted after all."""
-        notes = self._thread.notes
-        calls, notes.calls = notes.calls, []
-        self.routine = KeptPass(calls, range(notes.spared_began, notes.pass_began), value)
+    def count_spared(self, passes: int, next_node: int, typical_loss: float) -> None:
+        """So many have been spared."""
+        self._safe_for -= passes
+        self._passes += passes
+        self._typical, self._thread.pass_began = typical_loss, next_node
+
+    def keep_spared(self, nodes: range, value: float) -> None:
+        """Such a pass is wanted after all."""
+        calls, self._thread.calls = self._thread.calls, []
+        self.routine = KeptPass(calls, nodes, value)
 
     def keep_routine(self, loss: Tensor, value: float | Tensor) -> None:
         """Keep a pass of the fast path that was not spared."""
@@ -247,12 +241,12 @@ class KeptPasses(Tap):
 
     def before_backward(self, loss: LossGraph) -> KeptPass:
         self.lines.stop()
-        notes, now = self._thread.notes, pytorch.sequence_number()
-        kept = KeptPass(notes.calls, range(notes.pass_began, now), self._send(loss.value))
-        operations = now - notes.calls[-1].nodes.stop if notes.calls else None
+        thread, now = self._thread, pytorch.sequence_number()
+        kept = KeptPass(thread.calls, range(thread.pass_began, now), self._send(loss.value))
+        operations = now - thread.calls[-1].nodes.stop if thread.calls else None
         if operations not in self._safe_lengths:
             self._safe_for = 0
-        notes.calls, notes.pass_began = [], now
+        thread.calls, thread.pass_began = [], now
         self._passes += 1
         if len(loss.roots) == 1 and self._needs_code(loss.value):
             with pytorch.hidden_from_modes():

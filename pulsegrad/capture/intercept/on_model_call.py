@@ -23,9 +23,8 @@ class OnModelCall:
         """Gives a compiled model's run its chance to see a sampled forward pass."""
         loop = self._loop
         if loop.guard.on:
-            # Before the call, since the notes may hold the graph of one that the loop has dropped.
-            if (path := loop.shortcut.path) and torch.is_grad_enabled():
-                loop.guard.run_plainly(path.calls.tell)
+            if path := loop.shortcut.path:
+                loop.guard.run_plainly(path.before_full_call)
             loop.guard.run_plainly(loop.kept.entering, call)
         for recorder in loop.router.recorders:
             trace = recorder.coming.trace

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class OnUpdate:
         """Updates begun, by all optimizers in the process."""
         self._loop, self._shortcut, self._clipping = loop, loop.shortcut, clipping
         self._thread = _Thread()
+        self._routine: FastPath | None = None
+        """Set while the fast path's update is being made, in place of its thread's ``step``."""
 
     @property
     def count_on_this_thread(self) -> int:
@@ -46,17 +49,21 @@ class OnUpdate:
     @property
     def in_step(self) -> bool:
         """Whether an optimizer may be running our hooks."""
-        return self._thread.step is not None
+        return self._thread.step is not None or self._routine is not None
 
     # The step of a torch optimizer
 
     def enter(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """The global pre hook. It may return new arguments, with the closure wrapped."""
         shortcut = self._shortcut
-        path, update = shortcut.usable, shortcut.update
-        if path and shortcut.offer(FastPath.take_step, path, optimizer, args, kwargs):
-            self._thread.step = update
+        path = shortcut.usable
+        if path is not None and shortcut.offer(FastPath.take_step, path, optimizer, args, kwargs):
+            self._routine = path
             return None
+        if (path := self._routine) is not None and path.thread == get_ident():
+            # That update has raised, or this one is part of it.
+            self._thread.step = step = OptimizerCall(optimizer, (path.recorder,))
+            step.read, step.fast_path, self._routine = True, path, None
         arguments = self._loop.guard.run(self._begin, optimizer, args, kwargs)
         self.protect(self._thread.step)
         return arguments
@@ -108,6 +115,10 @@ class OnUpdate:
 
     def leave(self) -> None:
         """The global post hook."""
+        if (path := self._routine) is not None and path.thread == get_ident():
+            self._routine = None
+            self._shortcut.end_step(path)
+            return
         step = self._thread.step
         if step is None or pause.depth or (step.nested and pytorch.step_depth() > 1):
             return

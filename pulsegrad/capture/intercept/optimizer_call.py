@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
-
 from torch.optim import Optimizer
 
 from pulsegrad.capture.attribution.optimizer_view import real_optimizer
@@ -32,13 +30,6 @@ class OptimizerCall:
 
     def __init__(self, optimizer: Optimizer, recorders: tuple[StepRecorder, ...] = ()) -> None:
         self.optimizer, self.recorders = optimizer, recorders
-
-    @classmethod
-    def routine(cls, path: FastPath, optimizer: Optimizer) -> OptimizerCall:
-        """One that serves for every step of a fast path, and does not keep the optimizer alive."""
-        call = cls(weakref.proxy(optimizer), (path.recorder,))
-        call.read, call.nested, call.fast_path = True, False, path
-        return call
 
     @property
     def source(self) -> Optimizer:

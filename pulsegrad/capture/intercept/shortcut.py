@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Set
-from threading import RLock
-from time import perf_counter
+from threading import RLock, get_ident
+from time import perf_counter, sleep
 from typing import Any
 
 from torch.optim import Optimizer
 
 from pulsegrad.capture.attribution.backward_passes import BackwardPasses
 from pulsegrad.capture.intercept.clipping import Clips
-from pulsegrad.capture.intercept.optimizer_call import OptimizerCall
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.step import MOST_CALLS
 from pulsegrad.capture.pause import pause
@@ -25,6 +24,8 @@ from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors.norms import NormPlans
 
 _Take = Callable[[FastPath, Any, Any, Any], bool]
+_PATIENCE, _NAP = 1.0, 1e-4
+"""Seconds for which another thread waits until the path's own has left it, and between looks."""
 
 
 class Shortcut:
@@ -43,8 +44,8 @@ class Shortcut:
         """It may hold notes on the present step, until ``hand_over``."""
         self.usable: FastPath | None = None
         """The same, for as long as it may take further calls."""
-        self.update: OptimizerCall | None = None
-        """Stands for each update that it takes."""
+        self._is_busy = False
+        """Whether the path's own thread is at work in it. A lock for that would cost much more."""
         self.seconds = 0.0
         """Time taken from training."""
         self._lock, self._plans, self._passes, self._clips = lock, plans, passes, clips
@@ -62,20 +63,21 @@ class Shortcut:
 
     def close(self) -> None:
         """Capture has ended."""
-        self.path = self.usable = self.update = None
+        self.path = self.usable = None
 
     def offer(self, take: _Take, path: FastPath, subject: Any, first: Any, second: Any) -> bool:
         """Try one of the path's ``take_`` methods. False if the full path must take the call."""
+        if path.thread != get_ident() or pause.depth:
+            return False
         began = perf_counter()
         try:
-            with self._lock:
-                return (
-                    self.usable is path and not pause.depth and take(path, subject, first, second)
-                )
+            self._is_busy = True
+            return self.usable is path and take(path, subject, first, second)
         except Exception as error:
             self._switch_off(error)
             return False
         finally:
+            self._is_busy = False
             self.seconds += perf_counter() - began
 
     def serves(self, key: int) -> bool:
@@ -92,22 +94,36 @@ class Shortcut:
         """The update of a step that took the fast path has been made."""
         began, recorder = perf_counter(), path.recorder
         try:
-            with self._lock:
-                if (number := recorder.after_routine_update(began)) is None:
-                    return  # Another thread has ended the run.
-                if self.path is not path:
-                    recorder.plan_next_step()
-                elif recorder.count >= path.planner.wake_at and not path.wake():
-                    self._leave(path)
+            self._is_busy = True
+            if self.path is path and recorder.count < path.planner.wake_at:
+                number = recorder.after_routine_update(began)
+            else:
+                self._is_busy = False
+                number = self._end_step_and_plan(path, began)
         except Exception as error:
             self._switch_off(error)
             return
         finally:
+            self._is_busy = False
             self.seconds += perf_counter() - began
-        recorder.run.stepped_again(number)
+        if number is not None:  # Otherwise another thread has ended the run.
+            recorder.run.stepped_again(number)
+
+    def _end_step_and_plan(self, path: FastPath, now: float) -> int | None:
+        with self._lock:
+            if (number := path.recorder.after_routine_update(now)) is not None:
+                if self.path is not path:
+                    path.recorder.plan_next_step()
+                elif not path.wake():
+                    self._leave(path)
+            return number
 
     def _leave(self, path: FastPath) -> None:
-        self.path = self.usable = self.update = None
+        self.path = self.usable = None
+        if path.thread != get_ident():
+            deadline = perf_counter() + _PATIENCE
+            while self._is_busy and perf_counter() < deadline:
+                sleep(_NAP)
         path.leave()
         self._served_shapes = path.served_shapes
 
@@ -134,6 +150,4 @@ class Shortcut:
         # Only its shape tells the fast path of a short batch.
         if shapes and None not in shapes and kind.fits(recorder, optimizer, last):
             around = Surroundings(recorder, self._plans, self._skips, shapes)
-            path = kind(optimizer, last, around)
-            self.update = OptimizerCall.routine(path, optimizer)
-            self.path = self.usable = path
+            self.path = self.usable = kind(optimizer, last, around)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
 from struct import Struct
 from time import time
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 
 from pulsegrad.capture.attribution.model_index import ModelIndex
 from pulsegrad.capture.step.record import StepRecord
+from pulsegrad.capture.tensors.norms import Ids
 from pulsegrad.window import Floats
 
 _MOST_STEPS = 20_000
@@ -24,12 +25,8 @@ NUMBER, TIME, SECONDS, LOSS, RATE, CLIP_LIMIT, CLIP_TOTAL, FIRST_NORM = range(8)
 A row is packed into bytes, as doubles, so that Python's garbage collector ignores it. With an object
 for each step, a quick loop sets off full collections, which walk all that the process has imported.
 """
-_pack_start = Struct(f"{LOSS}d").pack
-
-
-def row_packer(norms: int) -> Callable[..., bytes]:
-    """A function that packs a row from its loss on."""
-    return Struct(f"{FIRST_NORM - LOSS + norms}d").pack
+RowValues = tuple[float, ...]
+"""A row from its loss on."""
 
 
 class RoutineSteps(NamedTuple):
@@ -59,6 +56,7 @@ class StepQueue:
         self._items: deque[Queued | bytes] = deque()
         """An empty ``RoutineSteps`` is the heading of the rows after it."""
         self._layout: tuple[ModelIndex, tuple[Any, ...]]
+        self._pack: Callable[..., bytes]
         self._bindings: Any = _UNSAID
         """Those of the last heading that was added."""
         self._heading: RoutineSteps | None = None
@@ -74,12 +72,15 @@ class StepQueue:
         else:
             self.dropped += 1
 
-    def expect_rows(self, model_index: ModelIndex, arrangement: tuple[Any, ...]) -> None:
-        """Say whose the gradient norms of the next rows are."""
-        self._layout, self._bindings = (model_index, arrangement), _UNSAID
+    def expect_rows(
+        self, model_index: ModelIndex, counted: tuple[Set[int], ...], parts: Sequence[Ids]
+    ) -> None:
+        """The next rows hold the gradient norms of these parts, of which these ids count."""
+        self._layout, self._bindings = (model_index, (*counted, None, *parts)), _UNSAID
+        self._pack = Struct(f"{FIRST_NORM + sum(map(len, parts))}d").pack
 
-    def add_row(self, number: int, seconds: float, rest: bytes, bindings: Any) -> None:
-        """Queue a step of the fast path that has just ended. ``rest`` is from ``row_packer``."""
+    def add_row(self, number: int, seconds: float, values: RowValues, bindings: Any) -> None:
+        """Queue a step of the fast path that has just ended."""
         if self._added - self._collected >= _MOST_STEPS:
             self.dropped += 1
             return
@@ -87,7 +88,7 @@ class StepQueue:
             self._items.append(RoutineSteps(*self._layout, bindings, []))
             self._bindings = bindings
         self._added += 1
-        self._items.append(_pack_start(number, time(), seconds) + rest)
+        self._items.append(self._pack(number, time(), seconds, *values))
 
     def reopen(self, record: StepRecord) -> bool:
         """Let another optimizer join a step. False if it is too late."""

@@ -28,7 +28,7 @@ from pulsegrad.capture.step.activations import Activations
 from pulsegrad.capture.step.callbacks import RunCallbacks
 from pulsegrad.capture.step.gradient_norms import read_gradients
 from pulsegrad.capture.step.measurements import Measurements
-from pulsegrad.capture.step.queue import StepQueue
+from pulsegrad.capture.step.queue import RowValues, StepQueue
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.sample_planner import SamplePlanner
 from pulsegrad.capture.tensors.norms import NormPlans
@@ -94,7 +94,7 @@ class StepRecorder:
         self._open: Step | None = None
         """The open step, until measurements have finished with it."""
         self._update: Update | None = None
-        self._open_routine: bytes | StepRecord | None = None
+        self._open_routine: RowValues | StepRecord | None = None
         """In place of an open step, while the fast path's update is made: its row, or its record."""
         self._bindings: Any = None
         self._trained_in_mode = True
@@ -269,7 +269,7 @@ class StepRecorder:
 
     def _begin_step(self) -> int:
         """Returns its number."""
-        if self.latest or self._open_routine:
+        if self.latest is not None or self._open_routine is not None:
             self.close()
         self.count += 1
         try:
@@ -384,7 +384,7 @@ class StepRecorder:
 
     # Steps of the fast path
 
-    def before_routine_update(self, step: bytes | StepRecord) -> int:
+    def before_routine_update(self, step: RowValues | StepRecord) -> int:
         """``step`` is queued once the update has been made. Returns its number."""
         number = self._begin_step()
         self.coming.reuse_for_next(number + 1)
@@ -399,7 +399,7 @@ class StepRecorder:
         if self.run.binds:
             self._bindings = self.run.bind(numbering.trainer)
         seconds, self._ended, self._open_routine = now - self._ended, now, None
-        if isinstance(step, bytes):
+        if isinstance(step, tuple):
             self.queue.add_row(numbering.last, seconds, step, self._bindings)
         else:
             step.close_as_routine(numbering.last, seconds, self._bindings)

@@ -180,6 +180,10 @@ class NotedCalls:
         """Let them outlive their step, which was sound."""
         self._sound = list(map(_without_graph, self._noted.values()))
 
+    def forget_sound(self) -> None:
+        """A later step's calls have been kept."""
+        self._sound = []
+
     def take_sound(self) -> list[KeptCall]:
         """The latest that were kept so, once."""
         notes, self._sound = self._sound, []

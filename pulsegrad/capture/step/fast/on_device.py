@@ -107,7 +107,7 @@ class DevicePath(FastPath):
         self._pass_on_sound_calls()
         if self._is_spared:
             self.calls.tell()
-            self._kept.keep_spared(loss)
+            self._spared.keep_latest(loss)
         record = StepRecord(0, recorder.model.index)
         record.add_optimizer(key, self._counted, recorder.model.index, [loss], None)
         record.add_norms(readings, parameters)

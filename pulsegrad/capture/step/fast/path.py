@@ -24,8 +24,8 @@ from pulsegrad.capture.moments.update import Clip
 from pulsegrad.capture.step.fast.full_steps import next_full_step
 from pulsegrad.capture.step.fast.known_steps import KnownSteps
 from pulsegrad.capture.step.fast.noted_calls import NotedCalls
+from pulsegrad.capture.step.fast.spared_passes import SparedPasses
 from pulsegrad.capture.step.loop_skips import LoopSkips
-from pulsegrad.capture.step.queue import row_packer
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors import graph
@@ -64,7 +64,7 @@ class FastPath(ABC):
     def __init__(self, optimizer: Optimizer, last: StepRecord, around: Surroundings) -> None:
         self.recorder = recorder = around.recorder
         self.optimizer = weakref.ref(optimizer)
-        self.planner, self._model, self._thread = recorder.planner, recorder.model, recorder.thread
+        self.planner, self._model, self.thread = recorder.planner, recorder.model, recorder.thread
         self._last_count = next_full_step(recorder.count, recorder.step_seconds) - 1
         """It serves no step beyond this one."""
         self._key = id(optimizer)
@@ -74,11 +74,11 @@ class FastPath(ABC):
         self._parts = [part.ids for part in last.readings[0].parts]
         self._plan = around.plans.get(parameters)
         self._known = KnownSteps(recorder, self._key)
-        self._pack = row_packer(sum(map(len, self._parts)))
-        recorder.queue.expect_rows(self._model.index, (*last.stepped.values(), None, *self._parts))
+        recorder.queue.expect_rows(self._model.index, tuple(last.stepped.values()), self._parts)
         self._rate = float(last.values["lr"])
         self._modes = self._model.modes()
         self._kept, self._skips = recorder.bad_steps.kept, around.skips
+        self._spared = SparedPasses(self._kept, recorder.bad_steps.judge.losses)
         self._shapes = around.shapes
         self.served_shapes: Set[object] = frozenset()
         """The shapes of its batches, once a step has been taken with them."""
@@ -146,7 +146,16 @@ class FastPath(ABC):
         """It takes no further step."""
         self.recorder.planner.trigger.learn_rate(self._key, self._rate)
         self._known.update_histories()
+        self._spared.settle()
         self._pass_on_sound_calls()
+
+    def before_full_call(self) -> None:
+        """A model is about to be called the full way."""
+        if self.thread == get_ident():
+            self._spared.settle()
+        # Before the call, since the notes may hold the graph of one that the loop has dropped.
+        if torch.is_grad_enabled():
+            self.calls.tell()
 
     def wake(self) -> bool:
         """After the step at which the planner wakes. False if the full path must take the next."""
@@ -173,7 +182,7 @@ class FastPath(ABC):
         """For ``loss.backward()``, if it is the step's first."""
         if self._loss is not None or type(loss) is not Tensor or not args or args[0] is not None:
             return False
-        if kwargs.get("inputs") is not None or self._thread != get_ident():
+        if kwargs.get("inputs") is not None:
             return False
         # A loss of as many operations as one that led to the model is taken to lead there too.
         operations = self.calls.spend(next_node := sequence_number())
@@ -185,7 +194,7 @@ class FastPath(ABC):
         if (value := self._read_loss(loss)) is None:
             return False
         self._loss = value
-        self._is_spared = self._kept.spare_pass(value, operations, next_node)
+        self._is_spared = self._spared.spare(value, operations, next_node)
         if not self._is_spared:
             self.calls.tell()
             self._skips.forget_output()
@@ -202,7 +211,6 @@ class FastPath(ABC):
             or type(limit) not in (float, int)
             or limit == inf
             or tuple(map(id, parameters)) != self._ids
-            or self._thread != get_ident()
         ):
             return False
         if (norms := self._read_norms(parameters, total)) is None:
@@ -253,12 +261,12 @@ class FastPath(ABC):
             each, whole, clipped_by = norms
             self._known.new += loss, whole
             if not self._is_spared:
-                self._pass_on_sound_calls()
+                self.calls.forget_sound()
                 recorder.bad_steps.routine_step()
             elif not recorder.count % _KEEP_EVERY:
                 self.calls.keep_as_sound()
             total = nan if clipped_by is None else clipped_by
-            recorder.before_routine_update(self._pack(loss, rate, limit, total, *each))
+            recorder.before_routine_update((loss, rate, limit, total, *each))
         elif norms[1] is not None or not self._put_off(norms, parameters, rate):
             return False
         if self._clipping or self.is_on_device:
@@ -292,7 +300,7 @@ class FastPath(ABC):
         if loss is None or self._leaf is None or (leaf := self._leaf()) is None:
             return None
         if self._is_spared:
-            self._kept.keep_spared(float(loss))
+            self._spared.keep_latest(float(loss))
             self.recorder.coming.add_pass()
         kept = self._kept.take_routine()
         passes.add_finished(loss, leaf, self._gradient, self.recorder.thread, {KeptPasses: kept})
