@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from pulsegrad._private import pytorch
-from pulsegrad._private.pytorch import not_compiled, outside_compiler
+from pulsegrad._private.pytorch import frame_compiler, not_compiled, outside_compiler
 from pulsegrad._util.patching import swap
 from pulsegrad.capture.intercept.loop_state import LoopState
 from pulsegrad.capture.moments.update import Clip
@@ -52,6 +53,7 @@ class OnClipping:
     def __init__(self, loop: LoopState, note: Callable[[Note], None]) -> None:
         self.compiled = CompiledClip()
         self._loop, self._note = loop, note
+        self._guard, self._shortcut = loop.guard, loop.shortcut
 
     def listen(self, undo: ExitStack) -> None:
         """Wrap torch's functions that clip by norm and by value."""
@@ -64,22 +66,28 @@ class OnClipping:
                 swap(undo, cell, "cell_contents", wrap(self, cell.cell_contents))
 
     def around(
-        self, work: Callable[[list[Tensor]], T], given: Any, max_norm: Any = None, total: Any = 0.0
+        self,
+        work: Callable[..., T],
+        given: Any,
+        rest: tuple[Any, ...] = (),
+        max_norm: Any = None,
+        total: Any = 0.0,
     ) -> T:
-        """Let ``work`` clip the gradients of the parameters that it was given.
+        """Let ``work`` clip gradients. It takes the parameters that were given, and the ``rest``.
 
         ``total`` is the norm that it goes by, or None if it returns that.
         """
-        guard, shortcut = self._loop.guard, self._loop.shortcut
-        parameters = [given] if isinstance(given, Tensor) else list(given)
+        guard, shortcut, parameters = self._guard, self._shortcut, given
+        if type(given) is not list:  # Asking whether a list is a tensor is slow.
+            parameters = [given] if isinstance(given, Tensor) else list(given)
         path = shortcut.usable
         if path and shortcut.offer(FastPath.take_clipping, path, parameters, max_norm, total):
-            result = work(parameters)
+            result = work(parameters, *rest)
             if path.is_on_device or path.may_be_skipped:
                 guard.run_plainly(path.watch_gradients)
             return result
         clip = guard.run(self.before, parameters, max_norm, 0.0 if total is None else total)
-        result = work(parameters)
+        result = work(parameters, *rest)
         if clip and total is None:
             guard.run(clip.set_total, result)
         guard.run(self.after, clip, parameters, max_norm, result if total is None else total)
@@ -131,14 +139,11 @@ def _wrap_scaling_down(clipping: OnClipping, original: Function) -> Function:
     traced = clipping.compiled
 
     def clip(parameters: Any, max_norm: float, total_norm: Tensor, foreach: Any = None) -> Any:
-        if not torch.compiler.is_compiling():
-
-            def work(listed: list[Tensor]) -> Any:
-                return original(listed, max_norm, total_norm, foreach)
-
-            if pytorch.frame_compiler():
-                return outside_compiler(clipping.around, work, parameters, max_norm, total_norm)
-            return clipping.around(work, parameters, max_norm, total_norm)
+        if not is_compiling():
+            arguments = original, parameters, (max_norm, total_norm, foreach), max_norm, total_norm
+            if frame_compiler():
+                return outside_compiler(clipping.around, *arguments)
+            return clipping.around(*arguments)
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         traced.note_by_norm(parameters, max_norm, total_norm)
         return original(parameters, max_norm, total_norm, foreach)
@@ -151,12 +156,9 @@ def _wrap_whole_clipping(clipping: OnClipping, original: Function) -> Function:
     traced = clipping.compiled
 
     def clip(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-
-            def work(listed: list[Tensor]) -> Any:
-                return original(listed, max_norm, *args, **kwargs)
-
-            return outside_compiler(clipping.around, work, parameters, max_norm, None)
+        if not is_compiling():
+            work, rest = partial(original, **kwargs), (max_norm, *args)
+            return outside_compiler(clipping.around, work, parameters, rest, max_norm, None)
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         total = original(parameters, max_norm, *args, **kwargs)
         traced.note_by_norm(parameters, max_norm, total)
@@ -169,10 +171,8 @@ def _wrap_by_value(clipping: OnClipping, original: Function) -> Function:
     traced = clipping.compiled
 
     def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            return outside_compiler(
-                clipping.around, lambda listed: original(listed, *args, **kwargs), parameters
-            )
+        if not is_compiling():
+            return outside_compiler(clipping.around, partial(original, **kwargs), parameters, args)
         traced.note_by_value()
         return original(parameters, *args, **kwargs)
 

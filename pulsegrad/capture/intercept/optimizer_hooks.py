@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import optimizer as optimizers
 
 from pulsegrad._private import pytorch
+from pulsegrad._private.pytorch import frame_compiler
 from pulsegrad.capture.intercept.on_update import OnUpdate
 
 
@@ -55,14 +56,14 @@ _enter_uncompiled, _leave_uncompiled = pytorch.uncompiled(_enter), pytorch.uncom
 
 
 def _before(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    if is_dynamo_compiling() or pytorch.frame_compiler():
+    if is_dynamo_compiling() or frame_compiler():
         return _enter_uncompiled(optimizer, args, kwargs)
     listener = OptimizerHooks.listener
     return listener.enter(optimizer, args, kwargs) if listener else None
 
 
 def _after(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if is_dynamo_compiling() or pytorch.frame_compiler():
+    if is_dynamo_compiling() or frame_compiler():
         _leave_uncompiled()
     elif listener := OptimizerHooks.listener:
         listener.leave()

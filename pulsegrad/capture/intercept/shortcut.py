@@ -15,7 +15,7 @@ from pulsegrad.capture.intercept.clipping import Clips
 from pulsegrad.capture.moments.calls import ModelCall
 from pulsegrad.capture.moments.step import MOST_CALLS
 from pulsegrad.capture.pause import pause
-from pulsegrad.capture.step.fast.noted_calls import batch_shape
+from pulsegrad.capture.step.fast.noted_calls import PlainModules, batch_shape, still_plain
 from pulsegrad.capture.step.fast.on_device import DevicePath
 from pulsegrad.capture.step.fast.on_host import HostPath
 from pulsegrad.capture.step.fast.path import FastPath, Surroundings
@@ -56,6 +56,8 @@ class Shortcut:
         """The shapes that the model was given up to that step."""
         self._served_shapes: Set[object] = frozenset()
         """Those that the fast path was serving until this step, such as an epoch's last."""
+        self._served_modules: PlainModules = {}
+        """The modules that it was serving with them."""
 
     def notice_unusual(self) -> None:
         """The next call takes the full path. Any thread may call this."""
@@ -125,7 +127,7 @@ class Shortcut:
             while self._is_busy and perf_counter() < deadline:
                 sleep(_NAP)
         path.leave()
-        self._served_shapes = path.served_shapes
+        self._served_shapes, self._served_modules = path.served_shapes, path.calls.modules
 
     def hand_over(self) -> None:
         """The full path takes over, with what the fast path has noted of the step so far."""
@@ -138,6 +140,7 @@ class Shortcut:
         """``recorder`` is given if its step had the process to itself."""
         calls, self._latest_calls = self._latest_calls, deque(maxlen=MOST_CALLS)
         served, self._served_shapes = self._served_shapes, frozenset()
+        modules, self._served_modules = self._served_modules if served else {}, {}
         last = recorder.latest if recorder else None
         if not (recorder and last):
             return
@@ -150,4 +153,6 @@ class Shortcut:
         # Only its shape tells the fast path of a short batch.
         if shapes and None not in shapes and kind.fits(recorder, optimizer, last):
             around = Surroundings(recorder, self._plans, self._skips, shapes)
-            self.path = self.usable = kind(optimizer, last, around)
+            path = kind(optimizer, last, around)
+            path.calls.modules = still_plain({key: modules[key] for key in modules if key in own})
+            self.path = self.usable = path

@@ -13,7 +13,7 @@ from pulsegrad._private import pytorch
 from pulsegrad._util.patching import swap
 from pulsegrad.capture.measure import MEASUREMENTS
 from pulsegrad.capture.moments.loss_graph import LossGraph
-from pulsegrad.capture.moments.tap import After, AnyTap, Before, Tap
+from pulsegrad.capture.moments.tap import After, AnyTap, Before, Quicker, Tap
 from pulsegrad.capture.pause import pause
 
 Fail = Callable[[str, BaseException], None]
@@ -32,11 +32,15 @@ class _Wires:
     ) -> None:
         self._taps = taps
         self._name, self._undo, self._fail, self._changes = name, undo, fail, changes
-        self._on = True
+        self.is_on = True
         undo.callback(self._switch_off)
 
     def _switch_off(self) -> None:
-        self._on = False
+        self.is_on = False
+
+    def give_up(self, error: Exception) -> None:
+        self._switch_off()
+        self._fail(self._name, error)
 
     def tap(self, cls: type[AnyTap]) -> AnyTap:
         return cast(AnyTap, self._taps[cls])
@@ -46,20 +50,24 @@ class _Wires:
 
     def guarded(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Run some of the tap's code. What that calls is not heard of in turn."""
-        if not self._on or pause.depth:
+        if not self.is_on or pause.depth:
             return None
         pause.depth = 1
         try:
             return work(*arguments)
         except Exception as error:
-            self._switch_off()
-            self._fail(self._name, error)
+            self.give_up(error)
             return None
         finally:
             pause.depth = 0  # Not a call, in which Ctrl-C could strike.
 
     def listen(
-        self, owner: Any, name: str, before: Before | None = None, after: After | None = None
+        self,
+        owner: Any,
+        name: str,
+        before: Before | None = None,
+        after: After | None = None,
+        quicker: Quicker | None = None,
     ) -> None:
         original, guarded = getattr(owner, name), self.guarded
         uncompiled = partial(pytorch.outside_compiler, guarded)
@@ -74,7 +82,10 @@ class _Wires:
                 call(after, args, kwargs, result, token)
             return result
 
-        swap(self._undo, owner, name, pytorch.not_compiled(original, wrapper))
+        outer = pytorch.not_compiled(original, wrapper)
+        if quicker:
+            outer = pytorch.not_compiled(original, quicker(original, outer))
+        swap(self._undo, owner, name, outer)
 
 
 class Taps:

@@ -7,15 +7,19 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, Subset
 
 from pulsegrad._private import data_loader, pytorch
+from pulsegrad._private.pytorch import frame_compiler, sequence_number
 from pulsegrad._util.source import user_line
 from pulsegrad.capture.moments.collating import sorts
-from pulsegrad.capture.moments.tap import Tap, Wires
+from pulsegrad.capture.moments.tap import Function, Tap, Wires
+from pulsegrad.capture.pause import pause
 from pulsegrad.capture.tensors.nested import named_tensors
 
 _MOST_STREAMS = 4
@@ -52,6 +56,10 @@ class LoadedBatch(NamedTuple):
     def indices_in_order(self) -> list[int] | None:
         """The same, if its rows are known to stand in that order."""
         return None if self.is_sorted else self.indices
+
+
+_new_batch = partial(tuple.__new__, LoadedBatch)
+"""It takes the fields as a tuple, and runs no Python."""
 
 
 @dataclass(eq=False)
@@ -103,28 +111,36 @@ class Stream:
             (sampler.rank, sampler.num_replicas) if is_sharded else None
         )
         """Which of how many parts a ``DistributedSampler`` reads."""
+        self.drawn: Any = None
+        """Without workers, the indices of the batch that is being made."""
         self._pending: dict[int | None, Any] = {}
-        """Indices that were drawn and have not come back yet, by the workers' task number."""
-        self._room = 0
+        """With them, those that were drawn and have not come back yet, by their task's number."""
+        self._wanted = self._room = 0
+        """How many batches were last asked to be kept, and how many there is room for."""
+        self._latest_node: int | None = None
 
     def drew(self, iterator: Any, indices: Any) -> None:
         """The sampler has given the indices of a later batch."""
-        if self.has_indices:
-            self._pending[data_loader.next_task(iterator) if self.workers else None] = indices
+        if self.has_indices and self.workers:
+            self._pending[data_loader.next_task(iterator)] = indices
+        elif self.has_indices:
+            self.drawn = indices
 
     def returned(self, iterator: Any, data: Any, wanted: int) -> None:
         """The loop has got a batch."""
-        drawn = self._take_finished(iterator) if self.workers else self._pending.pop(None, None)
-        batch = LoadedBatch(data, drawn, pytorch.sequence_number(), self._sorts)
-        if self.batches and self.batches[-1].node == batch.node:
+        drawn, self.drawn = self._take_finished(iterator) if self.workers else self.drawn, None
+        batches, epoch, node = self.batches, self.epoch, sequence_number()
+        if node == self._latest_node:
             self.reads_ahead = True
-        elif self.epoch.handed:
-            self.epoch.trains = True
-        self.epoch.handed += 1
-        self._room = self._room or _room_for(data)
-        self.batches.append(batch)
-        while len(self.batches) > min(wanted, self._room):
-            self.batches.popleft()
+        elif epoch.handed:
+            epoch.trains = True
+        epoch.handed += 1
+        self._latest_node = node
+        if wanted != self._wanted:
+            self._room = self._room or _room_for(data)
+            self._wanted = wanted
+            batches = self.batches = deque(batches, min(wanted, self._room))
+        batches.append(_new_batch((data, drawn, node, self._sorts)))
 
     def _take_finished(self, iterator: Any) -> Any:
         """The indices of the one task that the workers have just handed back."""
@@ -172,15 +188,15 @@ class Loaders(Tap):
         self.wanted = _FEWEST_WANTED
         """How many batches each stream keeps, memory allowing. A step may take many at once."""
         self._streams: OrderedDict[int, Stream] = OrderedDict()
-        self._last: Stream | None = None
-        """The last of those."""
+        self._steady: Stream | None = None
+        """The last of those, if it has handed out a batch of its present epoch."""
         self.epochs = 0
         """How many have begun, over all loaders."""
         self._epochs_of: Counter[int] = Counter()
         if (base := pytorch.LoaderIterator) is not None:
-            wires.listen(base, "_next_index", after=self._drew)
+            wires.listen(base, "_next_index", after=self._drew, quicker=self._quick_draw)
             wires.listen(base, "_reset", before=self._restarts)
-            wires.listen(base, "__next__", before=self._asked, after=self._returned)
+            wires.listen(base, "__next__", self._asked, self._returned, self._quick_next)
 
     def expect(self, batches: int) -> None:
         """A step has taken so many. Trainers read a little ahead of that."""
@@ -191,16 +207,52 @@ class Loaders(Tap):
         return reversed(list(self._streams.values()))
 
     def _stream(self, iterator: Any) -> Stream:
-        if (stream := self._last) and stream.iterator() is iterator:
-            return stream
         stream = self._streams.get(id(iterator))
         if stream is None or stream.iterator() is not iterator:
-            stream = self._last = self._streams[id(iterator)] = Stream(iterator)
+            stream = self._streams[id(iterator)] = Stream(iterator)
+            self._steady = None
             self._streams.move_to_end(id(iterator))
             if len(self._streams) > _MOST_STREAMS:
                 ended = (key for key, other in self._streams.items() if other.iterator() is None)
                 del self._streams[next(ended, next(iter(self._streams)))]
         return stream
+
+    def _quick_draw(self, original: Function, listened: Function) -> Function:
+        def next_index(iterator: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(iterator)
+            stream = self._steady
+            if stream is None or stream.iterator() is not iterator or stream.workers:
+                return listened(iterator)
+            indices = original(iterator)
+            if stream.has_indices:
+                stream.drawn = indices
+            return indices
+
+        return next_index
+
+    def _quick_next(self, original: Function, listened: Function) -> Function:
+        """For a further batch of the stream that gave the last one."""
+        wires = self.wires
+
+        def next_batch(iterator: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(iterator)
+            stream = self._steady
+            is_steady = stream is not None and stream.iterator() is iterator
+            if not (stream and is_steady and wires.is_on) or pause.depth or frame_compiler():
+                return listened(iterator)
+            stream.epoch.asked += 1
+            data = original(iterator)
+            try:
+                if stream is not self._steady:  # Its data set reads another loader.
+                    self._bring_forward(stream, iterator)
+                stream.returned(iterator, data, self.wanted)
+            except Exception as error:
+                wires.give_up(error)
+            return data
+
+        return next_batch
 
     def _drew(self, args: tuple[Any, ...], kwargs: Any, indices: Any, token: Any) -> None:
         self._stream(args[0]).drew(args[0], indices)
@@ -219,13 +271,17 @@ class Loaders(Tap):
         return stream
 
     def _restarts(self, args: tuple[Any, ...], kwargs: Any) -> None:
+        self._steady = None
         self._stream(args[0]).restart()
 
     def _returned(
         self, args: tuple[Any, ...], kwargs: Any, data: Any, stream: Stream | None
     ) -> None:
-        if stream and stream is not self._last and id(args[0]) in self._streams:
-            self._streams.move_to_end(id(args[0]))
-            self._last = stream
         if stream:
+            self._bring_forward(stream, args[0])
             stream.returned(args[0], data, self.wanted)
+
+    def _bring_forward(self, stream: Stream, iterator: Any) -> None:
+        if id(iterator) in self._streams:
+            self._streams.move_to_end(id(iterator))
+            self._steady = stream

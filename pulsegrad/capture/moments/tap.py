@@ -15,19 +15,34 @@ Before = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 """Takes a call's arguments, ``self`` first for a method, and its keyword arguments."""
 After = Callable[[tuple[Any, ...], dict[str, Any], Any, Any], None]
 """Takes the same, then the call's result, then what ``Before`` returned."""
+Function = Callable[..., Any]
+Quicker = Callable[[Function, Function], Function]
+"""Takes the original function and the one that tells the listeners. Returns what replaces both."""
 
 
 class Wires(Protocol):
     """What a tap listens with."""
 
+    is_on: bool
+    """False once the session has ended, or the tap has failed."""
+
     def listen(
-        self, owner: Any, name: str, before: Before | None = None, after: After | None = None
+        self,
+        owner: Any,
+        name: str,
+        before: Before | None = None,
+        after: After | None = None,
+        quicker: Quicker | None = None,
     ) -> None:
         """Hear of each call of a class's or a module's function, until the session ends.
 
         The listeners run on the caller's thread. They are left out while that thread is paused or
         is being traced by torch.compile. If one raises, its tap is switched off with a note.
+        A function that is called in every step may have a ``quicker`` way for its usual calls.
         """
+
+    def give_up(self, error: Exception) -> None:
+        """Switch the tap off with a note, after an error on such a way."""
 
     def tap(self, cls: type[AnyTap]) -> AnyTap:
         """Another tap that some measurement names. Do not ask for it in ``__init__``."""

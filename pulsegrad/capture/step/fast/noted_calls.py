@@ -67,6 +67,22 @@ def _without_graph(note: _Noted) -> _Noted:
     return begun, last_node, args, kwargs, version, None, outputs
 
 
+PlainModules = dict[int, tuple[weakref.ref[nn.Module], bool]]
+"""By id, the model or the parts of it whose calls the full path has shown to be plain. Each comes
+with whether it was in training mode then."""
+
+
+def still_plain(modules: PlainModules) -> PlainModules:
+    """Those that a later path may take for plain too."""
+    return {
+        key: (reference, training)
+        for key, (reference, training) in modules.items()
+        if (module := reference()) is not None
+        and module.training is training
+        and "forward" not in vars(module)
+    }
+
+
 class NotedCalls:
     """Those of the present step. ``shapes`` are the usual ones of their first arguments."""
 
@@ -78,9 +94,7 @@ class NotedCalls:
         self._device_state = device_random_state(device)
         self._drops_graphs = device.type != "cpu"
         """An output's graph holds activations and weights, and a device has little room."""
-        self._modules: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
-        """By id, the model or the parts of it whose calls the full path has shown to be plain.
-        Each comes with whether it was in training mode then."""
+        self.modules: PlainModules = {}
         self._noted: dict[int, _Noted] = {}
         """By the module's id, in order."""
         self._sound: list[_Noted] = []
@@ -99,9 +113,9 @@ class NotedCalls:
             return False
         is_wrapped = call.compiled or call.autocast or "forward" in vars(call.module)
         if not is_wrapped and (not self._drops_graphs or _is_small(output)):
-            known = self._modules.get(id(call.module))
+            known = self.modules.get(id(call.module))
             if known is None or known[0]() is not call.module:
-                self._modules[id(call.module)] = call.reference, call.module.training
+                self.modules[id(call.module)] = call.reference, call.module.training
         coming.add_call(call)
         return True
 
@@ -110,7 +124,7 @@ class NotedCalls:
         # This spells out ``batch_shape``, to save a call in every step.
         first = args[0] if args else next(iter(kwargs.values()), None)
         if (
-            (known := self._modules.get(key := id(module))) is None
+            (known := self.modules.get(key := id(module))) is None
             or known[0]() is not module
             or key in self._noted
             or self._are_spent
@@ -193,7 +207,7 @@ class NotedCalls:
         begun, last_node, args, kwargs, version, origins, output = note
         key, _, state, device_state, first_node = begun
         random_state = RandomState(state, self._device, device_state)
-        call = ModelCall(self._modules[key][0], args, kwargs, random_state, None, False)
+        call = ModelCall(self.modules[key][0], args, kwargs, random_state, None, False)
         nodes = range(first_node, last_node)
         if isinstance(output, KeptOutputs):
             return KeptCall(call.cut_loose(), nodes, output, version, origins)
