@@ -79,6 +79,7 @@ class Guard:
         self._fatal: Fatal | None = None
         self._sigterm: Sigterm | None = None
         self._traces: TraceSaver | None = None
+        self._profiles = settings.profile
         self._heartbeat: Heartbeat | None = None
         self._stall = Stall(settings.stall_seconds)
         self._step = self._steps = 0
@@ -210,7 +211,7 @@ class Guard:
                 self._stall.mark()
                 if self._sigterm:
                     self._sigterm.follow()
-        if self._traces and self._settings.profile:
+        if self._profiles and self._traces:
             self._traces.step()
 
     def want_trace(self, reason: str) -> None:

@@ -219,6 +219,9 @@ class ModelIndex:
             name for name, module in self.modules() if has_modes(self.info.by_name[name], module)
         ]
         """The modules that compute something else in eval mode."""
+        self.last_with_modes = (
+            self._modules[self.mode_dependent[-1]] if self.mode_dependent else None
+        )
 
     def _add_stand_ins(self, view: OptimizerView) -> None:
         is_mine = False

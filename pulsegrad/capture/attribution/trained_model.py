@@ -164,6 +164,6 @@ class TrainedModel:
 
     def modes(self) -> tuple[bool, object]:
         """The mode of the model, and of its last layer that has modes. Either may be flipped."""
-        names = self.index.mode_dependent
-        last = names and getattr(self.index.module(names[-1]), "training", None)
-        return getattr(self._roots[0](), "training", True), last
+        last = self.index.last_with_modes
+        mode = getattr(self._roots[0](), "training", True)
+        return mode, last and getattr(last(), "training", None)
