@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from unittest.mock import Mock
@@ -24,6 +25,7 @@ from pulsegrad.capture.step.fast.path import FastPath
 from pulsegrad.capture.step.queue import StepQueue
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.step.sample_planner import SamplePlanner
+from pulsegrad.session.api import current
 from tests.helpers import DEVICES, batch, mlp
 from tests.incidents.kit import SIZE, Net, data, fit, line_of, takes_root, watched
 
@@ -137,6 +139,23 @@ def drop_a_nan_output(model, optimizer):
     routine(model, optimizer)
 
 
+def on_another_thread(work, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work, *arguments).result()
+
+
+def update_on_another_thread(model, optimizer):
+    loss_of(model).backward()
+    on_another_thread(optimizer.step)
+    optimizer.zero_grad()
+
+
+def end_the_path_from_another_thread(model, optimizer):
+    end = current().dispatcher._guard.end_fast_path
+    with optimizer.register_step_pre_hook(lambda *call: on_another_thread(end)):
+        routine(model, optimizer)
+
+
 def change(action):
     return lambda model, optimizer: (action(model, optimizer), routine(model, optimizer))
 
@@ -153,6 +172,9 @@ ODD_STEPS = {
     "unused call": call_twice,
     "closure": with_closure,
     "update raises": update_raises,
+    "step on another thread": partial(on_another_thread, routine),
+    "update on another thread": update_on_another_thread,
+    "ended by another thread": end_the_path_from_another_thread,
     "dropped nan": drop_a_nan_output,
     "no backward": lambda model, optimizer: optimizer.step(),
     "short batch": lambda model, optimizer: routine(model, optimizer, size=3),
