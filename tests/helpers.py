@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -172,3 +173,8 @@ def eventually(check, seconds=60):
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.05)
     return answer
+
+
+def on_another_thread(work, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work, *arguments).result()

@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from unittest.mock import Mock
@@ -26,7 +25,7 @@ from pulsegrad.capture.step.queue import StepQueue
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.step.sample_planner import SamplePlanner
 from pulsegrad.session.api import current
-from tests.helpers import DEVICES, batch, mlp
+from tests.helpers import DEVICES, batch, mlp, on_another_thread
 from tests.incidents.kit import SIZE, Net, data, fit, line_of, takes_root, watched
 
 STEPS, ODD = 62, 43
@@ -137,11 +136,6 @@ def update_raises(model, optimizer):
 def drop_a_nan_output(model, optimizer):
     model(batch_for(model)[0] * torch.nan)
     routine(model, optimizer)
-
-
-def on_another_thread(work, *arguments):
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(work, *arguments).result()
 
 
 def update_on_another_thread(model, optimizer):

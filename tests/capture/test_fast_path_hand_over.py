@@ -1,19 +1,21 @@
 """The fast path gives way when it is asked to, and goes on where it left off."""
 
 import threading
+from itertools import islice
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import pulsegrad as pug
 from pulsegrad.capture.intercept import shortcut
 from pulsegrad.capture.step.fast.path import FastPath
 from pulsegrad.capture.step.sample_planner import SamplePlanner
 from pulsegrad.session.api import current
-from tests.helpers import batch, mlp
+from tests.helpers import batch, mlp, on_another_thread
 
 
 @pytest.fixture
@@ -84,6 +86,54 @@ def test_a_model_is_still_known_after_a_full_step_unless_its_forward_was_replace
         model.forward = model.forward
     train(12)  # Step 80 takes the full path.
     assert list(path().calls.modules) == ([] if is_patched else [id(model)])
+
+
+@pytest.mark.parametrize("spike", [136, 140])
+def test_a_model_that_moves_to_a_device_keeps_its_random_state_through_an_incident(standin, spike):
+    def weights(disabled):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.1), nn.Linear(16, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with pug.init(sample_every=1000, disabled=disabled):
+            for step in range(1, 146):
+                device = "cpu" if step < 136 else "standin"
+                if step == 136:
+                    model.to(device)
+                x, y = torch.randn(16, 8), torch.randn(16, 1)
+                y[3] += 60 * (step == spike)
+                nn.functional.mse_loss(model(x.to(device)).cpu(), y).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return model[0].weight.cpu()
+
+    assert torch.equal(weights(disabled=True), weights(disabled=False))
+    assert [incident.step for incident in pug.load().incidents] == [spike]
+
+
+@pytest.mark.parametrize("change", ["a new thread trains", "another thread runs backward"])
+def test_a_bad_row_is_named_in_the_step_after_a_change_of_thread(change):
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    targets = torch.randn(16 * 190, 1)
+    targets[bad_row := 16 * 188 + 3] = 60
+    batches = iter(DataLoader(TensorDataset(torch.randn(len(targets), 8), targets), 16))
+
+    def train(steps):
+        for x, y in islice(batches, steps):
+            # The batch is changed, so only the numbers of the nodes lead to it.
+            nn.functional.mse_loss(model(x * 1.1 + 0.01), y * 1.1 + 0.01).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with pug.init(sample_every=1000):
+        if change == "a new thread trains":
+            on_another_thread(train, 188)
+            on_another_thread(train, 2)
+        else:
+            train(188)
+            on_another_thread(lambda: torch.ones(3, requires_grad=True).sum().backward())
+            train(2)
+    assert [(found.step, found.rows) for found in pug.load().incidents] == [(189, (bad_row,))]
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)

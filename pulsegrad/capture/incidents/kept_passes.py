@@ -208,22 +208,20 @@ class KeptPasses(Tap):
         reference, line = self._callers.get(id(call.reference()), (None, None))
         return line if reference is call.reference else None
 
-    def may_spare(self, operations: int | None) -> tuple[int, int]:
-        """How many passes of the fast path need not be kept, and the number of the first node.
+    def spare_pass(self, value: float, operations: int | None, next_node: int) -> range | None:
+        """For a pass of the fast path: its nodes' numbers, unless its code should be read.
 
-        ``operations`` is how many nodes each has after the model's last call.
+        ``operations`` is how many of them came after the model's last call.
         """
         thread = self._thread
-        is_as_before = operations in self._safe_lengths and not (
-            self.lines.recording or thread.calls
-        )
-        return max(0, self._safe_for) if is_as_before else 0, thread.pass_began
-
-    def count_spared(self, passes: int, next_node: int, typical_loss: float) -> None:
-        """So many have been spared."""
-        self._safe_for -= passes
-        self._passes += passes
-        self._typical, self._thread.pass_began = typical_loss, next_node
+        is_as_before = self._safe_for > 0 and operations in self._safe_lengths
+        if not is_as_before or self.lines.recording or thread.calls:
+            return None
+        self._safe_for -= 1
+        self._passes += 1
+        self._typical += 0.1 * (value - self._typical)
+        began, thread.pass_began = thread.pass_began, next_node
+        return range(began, next_node)
 
     def keep_spared(self, nodes: range, value: float) -> None:
         """Such a pass is wanted after all."""

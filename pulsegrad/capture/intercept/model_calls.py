@@ -19,7 +19,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from pulsegrad._private import pytorch
 from pulsegrad._private.pytorch import frame_compiler
@@ -91,7 +90,7 @@ def _wrapper(cls: Any) -> Callable[..., Any]:
     own, home = vars(cls).get("__call__"), __name__
 
     def call_module(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling():
             if own is not None:
                 return own(self, *args, **kwargs)
             return super(cls, self).__call__(*args, **kwargs)
@@ -103,8 +102,7 @@ def _wrapper(cls: Any) -> Callable[..., Any]:
 
     # Dill stores all of a function's globals, so it gets only those that it needs.
     # It gets no ``__name__``, because torch.compile would import the module of that name.
-    scope = {"__builtins__": builtins, "__package__": __package__, "sys": sys}
-    scope["is_dynamo_compiling"] = is_dynamo_compiling
+    scope = {"__builtins__": builtins, "__package__": __package__, "sys": sys, "torch": torch}
     alone = FunctionType(call_module.__code__, scope, closure=call_module.__closure__)
     return pytorch.not_compiled(cls.__call__, alone)
 

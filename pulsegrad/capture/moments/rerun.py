@@ -51,7 +51,9 @@ def leaving_no_trace(call: ModelCall) -> Iterator[None]:
         undo.enter_context(paused())
         keep_python_state(undo, call.module, call.args, call.kwargs)
         undo.enter_context(pytorch.running_eagerly())
-        undo.callback(RandomState.now(device).restore)
+        # The model may have been moved since the fast path learned its device.
+        for place in {device, next(call.module.parameters(), torch.empty(0)).device}:
+            undo.callback(RandomState.now(place).restore)
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         _copy_buffers(undo, call.module)

@@ -105,9 +105,9 @@ class DevicePath(FastPath):
                 raise
             return False
         self._pass_on_sound_calls()
-        if self._is_spared:
+        if self._spared_nodes is not None:
             self.calls.tell()
-            self._spared.keep_latest(loss)
+            self._kept.keep_spared(self._spared_nodes, loss)
         record = StepRecord(0, recorder.model.index)
         record.add_optimizer(key, self._counted, recorder.model.index, [loss], None)
         record.add_norms(readings, parameters)

@@ -30,8 +30,6 @@ class HostPath(FastPath):
         return is_finite and all(_are_ordinary(values) for _, values in parts)
 
     def _read_loss(self, loss: Tensor) -> float | None:
-        if not loss.is_cpu:  # The model has been moved.
-            return None
         try:
             value = _item(loss)
         except RuntimeError:  # It is not one real number, which backward will complain of.

@@ -8,7 +8,6 @@ from collections.abc import Set
 from itertools import islice
 from math import inf, nan
 from operator import attrgetter
-from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +23,6 @@ from pulsegrad.capture.moments.update import Clip
 from pulsegrad.capture.step.fast.full_steps import next_full_step
 from pulsegrad.capture.step.fast.known_steps import KnownSteps
 from pulsegrad.capture.step.fast.noted_calls import NotedCalls
-from pulsegrad.capture.step.fast.spared_passes import SparedPasses
 from pulsegrad.capture.step.loop_skips import LoopSkips
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.recorder import StepRecorder
@@ -78,7 +76,6 @@ class FastPath(ABC):
         self._rate = float(last.values["lr"])
         self._modes = self._model.modes()
         self._kept, self._skips = recorder.bad_steps.kept, around.skips
-        self._spared = SparedPasses(self._kept, recorder.bad_steps.judge.losses)
         self._shapes = around.shapes
         self.served_shapes: Set[object] = frozenset()
         """The shapes of its batches, once a step has been taken with them."""
@@ -91,8 +88,8 @@ class FastPath(ABC):
         self._loss: float | Tensor | None = None
         self._gradient: SeenGradient | None = None
         """That parameter's, where it takes this to tell that the loop has cleared it."""
-        self._is_spared = False
-        """Whether ``KeptPasses`` was spared from keeping the backward pass."""
+        self._spared_nodes: range | None = None
+        """Those of the backward pass, if ``KeptPasses`` was spared from keeping it."""
         self._clipping: tuple[float, Norms] | None = None
         """The limit to which all gradients were clipped, and their norms before that."""
         self.may_be_skipped = False
@@ -146,13 +143,10 @@ class FastPath(ABC):
         """It takes no further step."""
         self.recorder.planner.trigger.learn_rate(self._key, self._rate)
         self._known.update_histories()
-        self._spared.settle()
         self._pass_on_sound_calls()
 
     def before_full_call(self) -> None:
         """A model is about to be called the full way."""
-        if self.thread == get_ident():
-            self._spared.settle()
         # Before the call, since the notes may hold the graph of one that the loop has dropped.
         if torch.is_grad_enabled():
             self.calls.tell()
@@ -193,9 +187,10 @@ class FastPath(ABC):
             self._leaf, self._loss_operations = TensorRef(leaf), operations
         if (value := self._read_loss(loss)) is None:
             return False
-        self._loss = value
-        self._is_spared = self._spared.spare(value, operations, next_node)
-        if not self._is_spared:
+        self._loss, self._spared_nodes = value, None
+        if type(value) is float:
+            self._spared_nodes = self._kept.spare_pass(value, operations, next_node)
+        if self._spared_nodes is None:
             self.calls.tell()
             self._skips.forget_output()
             self._kept.keep_routine(loss, value)
@@ -245,6 +240,7 @@ class FastPath(ABC):
             or not 0.0 < rate <= 2.0 * self._rate
             or tuple(map(id, parameters)) != self._ids
             or parameters[0].dtype is not float32
+            or parameters[0].device != self._device
             or model.modes() != self._modes
             or (model.numbering.driver and model.numbering.has_gone_back())
             or (not optimizer.state and model.optimizers[self._key].stateful)
@@ -260,11 +256,12 @@ class FastPath(ABC):
         if norms[1] is not None and type(loss) is float:
             each, whole, clipped_by = norms
             self._known.new += loss, whole
-            if not self._is_spared:
+            if self._spared_nodes is None:
                 self.calls.forget_sound()
                 recorder.bad_steps.routine_step()
             elif not recorder.count % _KEEP_EVERY:
                 self.calls.keep_as_sound()
+                recorder.bad_steps.keep_sound_calls(())  # These replace them, in ``leave``.
             total = nan if clipped_by is None else clipped_by
             recorder.before_routine_update((loss, rate, limit, total, *each))
         elif norms[1] is not None or not self._put_off(norms, parameters, rate):
@@ -299,8 +296,8 @@ class FastPath(ABC):
         loss, self._loss = self._loss, None
         if loss is None or self._leaf is None or (leaf := self._leaf()) is None:
             return None
-        if self._is_spared:
-            self._spared.keep_latest(float(loss))
+        if self._spared_nodes is not None:
+            self._kept.keep_spared(self._spared_nodes, float(loss))
             self.recorder.coming.add_pass()
         kept = self._kept.take_routine()
         passes.add_finished(loss, leaf, self._gradient, self.recorder.thread, {KeptPasses: kept})
