@@ -14,12 +14,12 @@ from pulsegrad._private import pytorch
 from pulsegrad._private.pytorch import frame_compiler, not_compiled, outside_compiler
 from pulsegrad._util.patching import swap
 from pulsegrad.capture.intercept.loop_state import LoopState
+from pulsegrad.capture.moments.tap import Function
 from pulsegrad.capture.moments.update import Clip
 from pulsegrad.capture.step.fast.path import FastPath
 from pulsegrad.records import Note
 
 T = TypeVar("T")
-Function = Callable[..., Any]
 _BY_VALUE = Note(
     "coverage",
     "clipping",

@@ -140,7 +140,7 @@ class Shortcut:
         """``recorder`` is given if its step had the process to itself."""
         calls, self._latest_calls = self._latest_calls, deque(maxlen=MOST_CALLS)
         served, self._served_shapes = self._served_shapes, frozenset()
-        modules, self._served_modules = self._served_modules if served else {}, {}
+        modules, self._served_modules = self._served_modules, {}
         last = recorder.latest if recorder else None
         if not (recorder and last):
             return
@@ -154,5 +154,6 @@ class Shortcut:
         if shapes and None not in shapes and kind.fits(recorder, optimizer, last):
             around = Surroundings(recorder, self._plans, self._skips, shapes)
             path = kind(optimizer, last, around)
-            path.calls.modules = still_plain({key: modules[key] for key in modules if key in own})
+            if served:
+                path.calls.modules = still_plain(modules, own)
             self.path = self.usable = path

@@ -128,14 +128,14 @@ class Stream:
 
     def returned(self, iterator: Any, data: Any, wanted: int) -> None:
         """The loop has got a batch."""
-        drawn, self.drawn = self._take_finished(iterator) if self.workers else self.drawn, None
+        drawn = self._take_finished(iterator) if self.workers else self.drawn
         batches, epoch, node = self.batches, self.epoch, sequence_number()
         if node == self._latest_node:
             self.reads_ahead = True
         elif epoch.handed:
             epoch.trains = True
         epoch.handed += 1
-        self._latest_node = node
+        self.drawn, self._latest_node = None, node
         if wanted != self._wanted:
             self._room = self._room or _room_for(data)
             self._wanted = wanted
@@ -218,6 +218,8 @@ class Loaders(Tap):
         return stream
 
     def _quick_draw(self, original: Function, listened: Function) -> Function:
+        """For the indices of such a batch as ``_quick_next`` takes, if no workers make it."""
+
         def next_index(iterator: Any) -> Any:
             if is_dynamo_compiling():
                 return original(iterator)
@@ -239,8 +241,9 @@ class Loaders(Tap):
             if is_dynamo_compiling():
                 return original(iterator)
             stream = self._steady
-            is_steady = stream is not None and stream.iterator() is iterator
-            if not (stream and is_steady and wires.is_on) or pause.depth or frame_compiler():
+            if stream is None or stream.iterator() is not iterator:
+                return listened(iterator)
+            if not wires.is_on or pause.depth or frame_compiler():
                 return listened(iterator)
             stream.epoch.asked += 1
             data = original(iterator)

@@ -29,9 +29,8 @@ class SamplePlanner:
     def sleep(self, latest: float) -> None:
         """Set ``wake_at`` as late as can be, up to this count."""
         self.wake_at = wake_at = min(latest, self.schedule.soonest - 1, self.schedule.promised - 1)
-        if (
-            self._requested or self.schedule.promised <= wake_at
-        ):  # Another thread may just have asked.
+        # Another thread may just have asked.
+        if self._requested or self.schedule.promised <= wake_at:
             self.wake_at = 0
 
     def next_is_due(self, count: int) -> bool:

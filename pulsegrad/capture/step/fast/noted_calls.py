@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Set
+from collections.abc import Container, Mapping, Set
 from threading import get_ident
 from typing import Any
 
@@ -72,12 +72,13 @@ PlainModules = dict[int, tuple[weakref.ref[nn.Module], bool]]
 with whether it was in training mode then."""
 
 
-def still_plain(modules: PlainModules) -> PlainModules:
-    """Those that a later path may take for plain too."""
+def still_plain(modules: PlainModules, own: Container[int]) -> PlainModules:
+    """Those that a later path may take for plain too. ``own`` are the ids of its model's modules."""
     return {
         key: (reference, training)
         for key, (reference, training) in modules.items()
-        if (module := reference()) is not None
+        if key in own
+        and (module := reference()) is not None
         and module.training is training
         and "forward" not in vars(module)
     }
