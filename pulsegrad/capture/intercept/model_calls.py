@@ -101,7 +101,7 @@ def _wrapper(cls: Any) -> Callable[..., Any]:
         return report(original, self, args, kwargs)
 
     # Dill stores all of a function's globals, so it gets only those that it needs.
-    # Once loaded, torch.compile looks them up in torch's own module, so they must be there too.
+    # After loading, torch.compile finds only ``torch`` among them, so traced lines use no other.
     # It gets no ``__name__``, because torch.compile would import the module of that name.
     scope = {"__builtins__": builtins, "__package__": __package__, "sys": sys, "torch": torch}
     alone = FunctionType(call_module.__code__, scope, closure=call_module.__closure__)
