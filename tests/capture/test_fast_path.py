@@ -1,4 +1,4 @@
-"""The fast path for small models records what the full path does, on every device."""
+"""The fast path records what the full path does, on every device."""
 
 import gc
 import weakref
@@ -24,6 +24,7 @@ from pulsegrad.capture.step.fast.path import FastPath
 from pulsegrad.capture.step.queue import StepQueue
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.step.sample_planner import SamplePlanner
+from pulsegrad.capture.tensors.norms import FEW
 from pulsegrad.session.api import current
 from tests.helpers import DEVICES, batch, mlp, on_another_thread
 from tests.incidents.kit import SIZE, Net, data, fit, line_of, takes_root, watched
@@ -44,16 +45,28 @@ class InParts(nn.Sequential):
         return self[2](self[1](self[0](x[..., None])).flatten(1))
 
 
+class Residual(nn.Linear):
+    def forward(self, x):
+        return x + 0.1 * super().forward(x).tanh()
+
+
+def deep():
+    """It has so many like tensors that the CPU reads them in stacks, out of their order."""
+    return nn.Sequential(*(Residual(8, 8) for _ in range(FEW // 2)), *mlp())
+
+
 MODELS = {
     "plain": mlp,
     "clipping and batch norm": lambda: mlp().insert(2, nn.BatchNorm1d(16)),
     "in parts": InParts,
+    "deep, with clipping": deep,
 }
 
 SETUPS = [
     *((kind, "cpu", nullcontext) for kind in MODELS),
     *(("plain", device, nullcontext) for device in DEVICES[1:]),
     ("clipping and batch norm", "standin", late),
+    ("deep, with clipping", "standin", late),
     ("clipping and a device that lags", "standin", nullcontext),
 ]
 
@@ -305,6 +318,31 @@ def routine_steps(monkeypatch):
 
     monkeypatch.setattr(FastPath, "take_loss", noting)
     return counts
+
+
+def test_a_bad_row_in_a_routine_step_of_a_deep_model_is_found(device, routine_steps):
+    torch.manual_seed(0)
+    train_to_a_bad_row(deep().to(device))
+    assert routine_steps[-1] == 70
+    (incident,) = pug.load().incidents
+    assert (incident.step, incident.where, incident.positions) == (70, "input", (7,))
+
+
+def test_the_path_is_seldom_tried_while_each_step_trains_other_layers(
+    device, routine_steps, monkeypatch
+):
+    # Detectors ask for samples from their own thread, so at a step that varies.
+    monkeypatch.setattr(SamplePlanner, "request", lambda planner: None)
+    torch.manual_seed(0)
+    model = mlp().to(device)
+    model.clips = False
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    with pug.init(sample_every=1000):
+        for step in range(1, 281):
+            model[0].requires_grad_(step > 200 or step % 2 == 0)
+            routine(model, optimizer)
+    assert 0 < sum(step <= 200 for step in routine_steps) < 12
+    assert set(range(274, 281)) <= set(routine_steps)
 
 
 @pytest.mark.parametrize("clips", [False, True])

@@ -19,6 +19,7 @@ from pulsegrad.capture.step.fast.noted_calls import PlainModules, batch_shape, s
 from pulsegrad.capture.step.fast.on_device import DevicePath
 from pulsegrad.capture.step.fast.on_host import HostPath
 from pulsegrad.capture.step.fast.path import FastPath, Surroundings
+from pulsegrad.capture.step.fast.retries import Retries
 from pulsegrad.capture.step.loop_skips import LoopSkips
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors.norms import NormPlans
@@ -58,6 +59,7 @@ class Shortcut:
         """Those that the fast path was serving until this step, such as an epoch's last."""
         self._served_modules: PlainModules = {}
         """The modules that it was serving with them."""
+        self._retries = Retries()
 
     def notice_unusual(self) -> None:
         """The next call takes the full path. Any thread may call this."""
@@ -128,6 +130,7 @@ class Shortcut:
                 sleep(_NAP)
         path.leave()
         self._served_shapes, self._served_modules = path.served_shapes, path.calls.modules
+        self._retries.path_ended(has_served=bool(path.served_shapes))
 
     def hand_over(self) -> None:
         """The full path takes over, with what the fast path has noted of the step so far."""
@@ -149,6 +152,8 @@ class Shortcut:
         # New shapes must come twice: batches that vary would have a path made for each, in vain.
         shapes = served or (latest if latest == self._earlier_shapes else frozenset())
         self._earlier_shapes = latest
+        if not self._retries.count_full_step():
+            return
         kind = HostPath if recorder.device_type == "cpu" else DevicePath
         # Only its shape tells the fast path of a short batch.
         if shapes and None not in shapes and kind.fits(recorder, optimizer, last):

@@ -28,7 +28,7 @@ class When(enum.Enum):
     SAMPLED = enum.auto()
     """Steps 1, 2, 3, 5, 8 and so on, then rarely, and whenever something looks wrong."""
     UNLESS_ROUTINE = enum.auto()
-    """All, but for those that a small model takes on the fast path. Keep to microseconds."""
+    """All, but for those that take the fast path. Keep to microseconds."""
     EVERY_STEP = enum.auto()
     """All. This rules out the fast path, so ask for it only for a while."""
     NEVER = enum.auto()

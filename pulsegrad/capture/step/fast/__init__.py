@@ -1,4 +1,4 @@
-"""The fast path: a routine step of a small model, where Python's own time is much of the cost.
+"""The fast path: a routine step that is quick, where Python's own time is much of the cost.
 
 It serves one optimizer and one backward pass, with nothing sampled or scaled. It only notes what it
 hears. At anything unusual it declines, and hands its notes over to the full path. Both give the same

@@ -21,7 +21,7 @@ class HostPath(FastPath):
     def __init__(self, optimizer: Optimizer, last: StepRecord, around: Surroundings) -> None:
         super().__init__(optimizer, last, around)
         self._is_simple = self._plan.is_simple and self._parts == [self._ids]
-        """False if some gradients are large or absent."""
+        """False if some gradients are large or absent, or are read in stacks."""
 
     @staticmethod
     def can_read(last: StepRecord, parameters: list[Tensor]) -> bool:

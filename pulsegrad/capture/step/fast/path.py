@@ -27,7 +27,7 @@ from pulsegrad.capture.step.loop_skips import LoopSkips
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors import graph
-from pulsegrad.capture.tensors.norms import FEW, NormGroup, NormPlans
+from pulsegrad.capture.tensors.norms import NormGroup, NormPlans
 
 grad_of = attrgetter("grad")
 
@@ -107,7 +107,6 @@ class FastPath(ABC):
         (parts, _, clip), parameters = last.readings[0], optimizer.param_groups[0]["params"]
         return (
             type(last.values.get("lr")) is float
-            and len(parameters) <= FEW
             and not isinstance(optimizer, OptimizerView)
             and (clip is None or _is_plain_clipping(clip, parameters))
             and "loss_scale" not in last.values
