@@ -328,6 +328,53 @@ def test_a_bad_row_in_a_routine_step_of_a_deep_model_is_found(device, routine_st
     assert (incident.step, incident.where, incident.positions) == (70, "input", (7,))
 
 
+def test_a_new_optimizer_after_routine_steps_loses_no_step(device):
+    torch.manual_seed(0)
+    model = mlp().to(device)
+    model.clips = False
+    with pug.init(sample_every=40):
+        for step in range(1, 126):
+            if step in (1, 70):
+                optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+            routine(model, optimizer)
+    run = pug.load()
+    assert list(run.series("loss").steps) == list(range(1, 126))
+    assert "optimizer_reset" in {finding.kind for finding in run.findings}
+
+
+@pytest.mark.parametrize("steps", [75, 90])
+def test_running_statistics_that_a_routine_step_spoils_are_reported(device, steps, routine_steps):
+    torch.manual_seed(0)
+    model = MODELS["clipping and batch norm"]().to(device)
+    model.clips = True
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    with pug.init(sample_every=1000):
+        for step in range(1, steps + 1):
+            if step == 70:
+                model[2].running_var.fill_(torch.inf)
+            routine(model, optimizer)
+    assert 70 in routine_steps
+    (finding,) = (finding for finding in pug.load().findings if finding.kind == "non_finite")
+    assert (finding.modules, finding.step) == (("2",), min(steps, 80))
+
+
+@pytest.mark.parametrize("spike", [70, 78])
+def test_a_spike_is_compared_with_the_step_before_unless_steps_are_tiny(device, spike, monkeypatch):
+    monkeypatch.setattr("pulsegrad.capture.step.fast.full_steps._TINY", 0.0)
+    torch.manual_seed(0)
+    model = mlp().to(device)
+    model.clips = False
+    nn.init.constant_(model[-1].bias, 5.0)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    with pug.init(sample_every=1000):
+        for step in range(1, spike + 1):
+            routine(model, optimizer, factor=100 if step == spike else 1)
+            if step > spike - 6:  # The outputs grow by 15% a step, and the loss stays as it is.
+                model[-1].bias.data *= 1.15
+    (incident,) = pug.load().incidents
+    assert (incident.step, incident.blame) == (spike, "batch")
+
+
 def test_the_path_is_seldom_tried_while_each_step_trains_other_layers(
     device, routine_steps, monkeypatch
 ):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from threading import get_ident
 
 import numpy as np
 from torch import Tensor
 
+from pulsegrad._util.devices import is_device_error
 from pulsegrad.capture.moments.measurement import Measurement, When
 from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.tensors.deferred import StepValues
@@ -21,15 +23,33 @@ def _report(owners: list[str], numbers: StepValues, *norms: Floats) -> None:
 
 
 class RunningStatistics(Measurement):
-    """Reads the running variances at all but routine steps. A bad mean spoils the variance too."""
+    """Reads the running variances at all but routine steps, and at the end if such steps came last.
+
+    A bad mean spoils the variance too.
+    """
 
     name = "running statistics"
+    _read_at = _thread = 0
+    """The count of the latest step that was read, and the thread that took it."""
 
     def model_changed(self) -> None:
         self._layers = self.model.index.with_role("batch_norm")
         self.when = When.UNLESS_ROUTINE if self._layers else When.NEVER
 
     def finish(self, step: Step) -> None:
+        self._read_at, self._thread = step.count, get_ident()
+        self._read(step)
+
+    def closing(self, step: Step) -> None:
+        if self._read_at == step.count - 1 or self._thread != get_ident():
+            return
+        try:
+            self._read(self.run.aside)
+        except RuntimeError as error:
+            if not is_device_error(error):  # The loop has met that by itself.
+                raise
+
+    def _read(self, step: Step) -> None:
         index = self.model.index
         owners, buffers = {}, []
         for name in self._layers:

@@ -20,7 +20,7 @@ from pulsegrad.capture.attribution.backward_passes import BackwardPasses, SeenGr
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
 from pulsegrad.capture.incidents.kept_passes import KeptPasses
 from pulsegrad.capture.moments.update import Clip
-from pulsegrad.capture.step.fast.full_steps import next_full_step
+from pulsegrad.capture.step.fast.full_steps import is_tiny, next_full_step
 from pulsegrad.capture.step.fast.known_steps import KnownSteps
 from pulsegrad.capture.step.fast.noted_calls import NotedCalls
 from pulsegrad.capture.step.loop_skips import LoopSkips
@@ -32,8 +32,8 @@ from pulsegrad.capture.tensors.norms import NormGroup, NormPlans
 grad_of = attrgetter("grad")
 
 _KEEP_EVERY = 8
-"""One step in so many has its calls kept. A spike is laid to its batch or to the model by the output
-for such a call, and while a model learns quickly that one must be recent."""
+"""Of tiny steps, only one in so many has its calls kept. A spike is laid to its batch or to the model
+by the output for such a call, and while a model learns quickly that one must be recent."""
 _STEPS_AT_ONCE = 16
 """The histories learn from so many steps at once. Python is much quicker in a loop than on a single
 call between two of torch's, when its code has dropped out of the processor's caches."""
@@ -65,6 +65,7 @@ class FastPath(ABC):
         self.planner, self._model, self.thread = recorder.planner, recorder.model, recorder.thread
         self._last_count = next_full_step(recorder.count, recorder.step_seconds) - 1
         """It serves no step beyond this one."""
+        self._keep_every = _KEEP_EVERY if is_tiny(recorder.step_seconds) else 1
         self._key = id(optimizer)
         self._ids = tuple(map(id, parameters := optimizer.param_groups[0]["params"]))
         self._device: torch.device = parameters[0].device
@@ -101,6 +102,8 @@ class FastPath(ABC):
         """Whether the next steps are likely to be as plain as this one."""
         is_due = next_full_step(recorder.count, recorder.step_seconds) == recorder.count + 1
         if is_due or not recorder.is_plain:
+            return False
+        if not last.settled:  # It awaits an optimizer that is gone. Only the full path can end it.
             return False
         if len(last.readings) != 1 or len(last.losses) != 1 or len(optimizer.param_groups) != 1:
             return False
@@ -258,7 +261,7 @@ class FastPath(ABC):
             if self._spared_nodes is None:
                 self.calls.forget_sound()
                 recorder.bad_steps.routine_step()
-            elif not recorder.count % _KEEP_EVERY:
+            elif not recorder.count % self._keep_every:
                 self.calls.keep_as_sound()
                 recorder.bad_steps.keep_sound_calls(())  # These replace them, in ``leave``.
             total = nan if clipped_by is None else clipped_by
