@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pulsegrad._util.devices import is_device_error
+from pulsegrad._util.devices import unless_device_fails
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
 from pulsegrad.capture.incidents.evidence import Evidence
 from pulsegrad.capture.incidents.history import Level
@@ -149,11 +149,8 @@ class BadSteps(Measurement):
     # Moments.
 
     def gradients(self, step: Step, update: Update) -> None:
-        try:
+        with unless_device_fails():
             self._see(step, update)
-        except RuntimeError as error:
-            if not is_device_error(error):  # The loop will meet that by itself.
-                raise
 
     def _see(self, step: Step, update: Update) -> None:
         key = id(update.optimizer)

@@ -9,7 +9,7 @@ from threading import get_ident
 import numpy as np
 from torch import Tensor
 
-from pulsegrad._util.devices import is_device_error
+from pulsegrad._util.devices import unless_device_fails
 from pulsegrad.capture.moments.measurement import Measurement, When
 from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.tensors.deferred import StepValues
@@ -43,11 +43,8 @@ class RunningStatistics(Measurement):
     def closing(self, step: Step) -> None:
         if self._read_at == step.count - 1 or self._thread != get_ident():
             return
-        try:
+        with unless_device_fails():
             self._read(self.run.aside)
-        except RuntimeError as error:
-            if not is_device_error(error):  # The loop has met that by itself.
-                raise
 
     def _read(self, step: Step) -> None:
         index = self.model.index

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pulsegrad._util.devices import is_device_error
+from pulsegrad._util.devices import is_device_error, unless_device_fails
 from pulsegrad._util.text import count, describe
 from pulsegrad.capture.step.queue import Queued, count_steps
 from pulsegrad.capture.step.record import StepRecord
@@ -117,13 +117,10 @@ class Fetcher:
                 self._fetch_aside(_gathered(jobs))
 
     def _fetch_aside(self, jobs: list[Job]) -> None:
-        try:
-            with _on_stream(self._stream):
-                self._aside.append((jobs, HostCopies(_tensors_of(jobs))))
-        except RuntimeError as error:
-            if not is_device_error(error):
-                raise
-            self._aside.append(([job for job in jobs if not _tensors_of([job])], HostCopies(())))
+        with unless_device_fails(), _on_stream(self._stream):
+            self._aside.append((jobs, HostCopies(_tensors_of(jobs))))
+            return
+        self._aside.append(([job for job in jobs if not _tensors_of([job])], HostCopies(())))
 
     def _fetch_or_salvage(self, steps: Sequence[Queued]) -> Fetched:
         records = [step for step in steps if isinstance(step, StepRecord)]

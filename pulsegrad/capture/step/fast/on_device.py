@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pulsegrad._private.pytorch import foreach_norm, set_grad_enabled
-from pulsegrad._util.devices import is_device_error
+from pulsegrad._util.devices import unless_device_fails
 from pulsegrad.capture.moments.update import GradientNorms, NormReading
 from pulsegrad.capture.step.fast.path import (
     FastPath,
@@ -96,13 +96,11 @@ class DevicePath(FastPath):
         recorder, key = self.recorder, self._key
         readings = [GradientNorms(self._as_parts(norms), False, self._clip())]
         self._known.update_histories()
-        try:
+        is_usual = False  # If the device has failed, the full path keeps what it can of the step.
+        with unless_device_fails():
             reading, loss = NormReading(readings, None), self._await_loss()
-            if loss is None or not (self._catch_up() and self._is_usual_loss(loss)):
-                return False
-        except RuntimeError as error:
-            if not is_device_error(error):  # The full path keeps what it can of such a step.
-                raise
+            is_usual = loss is not None and self._catch_up() and self._is_usual_loss(loss)
+        if not is_usual or loss is None:
             return False
         self._pass_on_sound_calls()
         if self._spared_nodes is not None:
