@@ -50,6 +50,9 @@ class GuardedRuns(Protocol):
     def ranks(self) -> tuple[int, int]:
         """This process's rank, and how many there are."""
 
+    def model_calls(self, thread: int) -> int:
+        """A count that rises while this thread calls models, compiled or not, between steps."""
+
     def report(self, finding: Finding) -> None:
         """Hand a finding to the run that stepped last, opening it if need be."""
 
@@ -82,7 +85,7 @@ class Guard:
         self._profiles = settings.profile
         self._heartbeat: Heartbeat | None = None
         self._stall = Stall(settings.stall_seconds)
-        self._step = self._steps = 0
+        self._step = self._steps = self._model_calls = 0
         self._times: deque[float] = deque([0.0], maxlen=4)
         self._attend = True
         """Asks the training thread for the chores that only it can do."""
@@ -282,6 +285,9 @@ class Guard:
     def _look(self, elapsed: float) -> None:
         assert self._folder and self._traces
         thread = self._endings.thread or 0
+        if (calls := self._runs.model_calls(thread)) != self._model_calls:
+            self._model_calls = calls
+            self._stall.rest()
         if finding := self._stall.look(thread, elapsed, self._step, profiler.group_timeout()):
             self._keep = True
             self._dump_stacks(evidence.STALL)

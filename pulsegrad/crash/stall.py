@@ -65,7 +65,10 @@ def _waits_for_a_person(frames: list[FrameType]) -> bool:
 
 
 class _Tripwire:
-    """Hears a thread call any module. A validation pass may do little but wait for its data."""
+    """Hears a thread call any module. A validation pass may do little but wait for its data.
+
+    Its hook would make compiled code compile again. There, only the calls that capture hears count.
+    """
 
     def __init__(self, thread: int) -> None:
         self.tripped, self._thread = False, thread

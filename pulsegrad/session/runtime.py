@@ -286,6 +286,9 @@ class Runtime:
     def ranks(self) -> tuple[int, int]:
         return rank_and_size()
 
+    def model_calls(self, thread: int) -> int:
+        return self.dispatcher.model_calls(thread)
+
     def report(self, finding: Finding) -> None:
         if self.records and not self.runs.latest.closed:
             self.runs.latest.report([finding], crash.KINDS)

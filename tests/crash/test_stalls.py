@@ -11,7 +11,7 @@ import pulsegrad as pug
 from pulsegrad._private.python import stack_of
 from pulsegrad.crash.stall import Stall
 from pulsegrad.testing import MemorySink
-from tests.helpers import cli_json, eventually, loss_of, mlp, python, train
+from tests.helpers import batch, cli_json, eventually, loss_of, mlp, python, train
 
 
 def stalls(pause, **settings):
@@ -51,7 +51,7 @@ def validate(sink):
 
 
 def validate_on_slow_data(sink):
-    model = mlp()
+    model = torch.nn.Linear(8, 3)  # Of another class than the trained one.
     for _ in range(8):
         loss_of(model)
         time.sleep(0.4)
@@ -65,6 +65,40 @@ def save_checkpoint(sink):
 @pytest.mark.parametrize("pause", [validate, validate_on_slow_data, save_checkpoint])
 def test_a_pause_is_no_stall(pause):
     assert stalls(pause) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled", ["model", "in place", "function"])
+def test_a_compiled_validation_on_slow_data_is_no_stall_but_a_hang_in_it_is(device, compiled):
+    sink, model = MemorySink(), mlp().to(device)
+    called = torch.compile(model, backend="eager") if compiled == "model" else model
+    if compiled == "in place":
+        model.compile(backend="eager")
+
+    def predict(x):
+        return called(x)
+
+    if compiled == "function":
+        predict = torch.compile(predict, backend="eager")
+
+    def pause(step):
+        if step == 6:
+            for _ in range(10):
+                with torch.no_grad():
+                    predict(batch()[0].to(device))
+                time.sleep(0.4)
+        if step == 9:
+            threading.Thread(target=lambda: eventually(lambda: stalled_at()) and over.set()).start()
+            over.wait(70)
+        time.sleep(0.05)
+
+    def stalled_at():
+        return [finding.step for finding in sink.findings if finding.kind == "stall"]
+
+    over = threading.Event()
+    with pug.init(sinks=[sink], stall_seconds=1.5):
+        train(12, called, each=pause, device=device)
+    assert stalled_at() == [9]
 
 
 def save_weights(gate):

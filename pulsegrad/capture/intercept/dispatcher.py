@@ -100,8 +100,8 @@ class Dispatcher:
         scaler = OnScaler(loop, self._clipping, self._updates)
         frameworks = FrameworkCalls(loop, self._clipping, self._updates)
         methods = FrameworkMethods(frameworks, scaler, undo, note)
-        calls = OnModelCall(loop, self._unheard, methods)
-        loop.model_calls.listen(undo, calls.enter, calls.leave)
+        self._calls = OnModelCall(loop, self._unheard, methods)
+        loop.model_calls.listen(undo, self._calls.enter, self._calls.leave)
         OnBackward(loop, self._updates, self._unheard, methods, self._taps).listen(undo)
         self._clipping.listen(undo)
         scaler.listen(undo)
@@ -120,6 +120,10 @@ class Dispatcher:
     def stepped(self) -> bool:
         """Whether any optimizer has stepped."""
         return self._updates.count > 0
+
+    def model_calls(self, thread: int) -> int:
+        """A count that rises while this thread calls models, compiled or not, between steps."""
+        return self._calls.by_thread[thread]
 
     def expect_changes(self) -> None:
         """Take the full path through the next step."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from contextlib import ExitStack
+from threading import get_ident
 
 import torch
 
@@ -18,6 +20,8 @@ class OnModelCall:
 
     def __init__(self, loop: LoopState, unheard: UnheardSteps, methods: FrameworkMethods) -> None:
         self._loop, self._unheard, self._methods = loop, unheard, methods
+        self.by_thread: Counter[int] = Counter()
+        """How many calls have returned. Those of the fast path, which end in a step, are left out."""
 
     def enter(self, call: ModelCall) -> ExitStack | None:
         """Gives a compiled model's run its chance to see a sampled forward pass."""
@@ -37,6 +41,7 @@ class OnModelCall:
 
     def leave(self, call: ModelCall, output: object) -> None:
         """The call has returned."""
+        self.by_thread[get_ident()] += 1
         guard, shortcut = self._loop.guard, self._loop.shortcut
         if not guard.on:
             return
