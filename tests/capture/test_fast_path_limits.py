@@ -93,15 +93,15 @@ def test_running_statistics_are_read_only_by_the_training_thread(device):
     assert (warnings_of(own), warnings_of(other), other.run.steps) == (["non_finite"], [], 75)
 
 
-def test_a_device_that_has_failed_by_the_end_is_no_failure_of_ours(standin, monkeypatch):
+def test_a_device_that_has_failed_by_the_end_is_named_in_the_coverage(standin, monkeypatch):
     def fail_and_close(session):
         monkeypatch.setattr(NormPlan, "read", read)
         session.close()
 
     read = Mock(side_effect=RuntimeError("CUDA error: device-side assert triggered"))
     run = end_a_run_after_routine_steps(standin, fail_and_close).run
-    assert read.called and run.steps == 75
-    assert not [note for note in run.notes if note.topic == "failure"]
+    assert run.steps == 75
+    assert [(note.topic, note.subject) for note in run.notes] == [("coverage", "device")]
 
 
 def test_the_path_is_seldom_tried_while_each_step_trains_other_layers(

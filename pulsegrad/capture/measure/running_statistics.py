@@ -9,7 +9,6 @@ from threading import get_ident
 import numpy as np
 from torch import Tensor
 
-from pulsegrad._util.devices import unless_device_fails
 from pulsegrad.capture.moments.measurement import Measurement, When
 from pulsegrad.capture.moments.step import Step
 from pulsegrad.capture.tensors.deferred import StepValues
@@ -41,9 +40,7 @@ class RunningStatistics(Measurement):
         self._read(step)
 
     def closing(self, step: Step) -> None:
-        if self._read_at == step.count - 1 or self._thread != get_ident():
-            return
-        with unless_device_fails():
+        if self._read_at != step.count - 1 and self._thread == get_ident():
             self._read(self.run.aside)
 
     def _read(self, step: Step) -> None:
