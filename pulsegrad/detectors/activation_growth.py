@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pulsegrad._util.text import number
 from pulsegrad.detectors.base import ModuleDetector, Verdict, setting
 from pulsegrad.detectors.context import ContextDetector
+from pulsegrad.detectors.incidents import incidents_in
 from pulsegrad.detectors.modules import label, others
-from pulsegrad.records import ROOT, Kind, ModelInfo
-from pulsegrad.window import Step
+from pulsegrad.records import ROOT, Finding, Kind, ModelInfo
+from pulsegrad.window import Step, Window
 
 _BLOWN = ("grad_explosion", "loss_spike", "loss_divergence", "loss_plateau", "clipping")
 
@@ -77,7 +78,7 @@ class ActivationGrowth(ContextDetector):
             signal="The largest output is `factor` times its first value and over 500; or it uses "
             "`headroom` of the dtype's range; or outputs grow 10,000-fold with depth.",
             look_alikes="Pretrained language models have huge but steady activations. Layers "
-            "grow to reach large targets.",
+            "grow to reach large targets. A step whose spike is laid to its batch is left out.",
             remedy="Normalise or rescale this layer's output. In fp16, run it in bf16 or float32.",
             symptoms=(
                 "activations explode grow",
@@ -94,8 +95,16 @@ class ActivationGrowth(ContextDetector):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._baseline = _Baseline()
+        self._bad_batches: set[int] = set()
+        """The steps of the present window whose spike was laid to their data."""
+
+    def observe(self, window: Window) -> Iterator[Finding]:
+        self._bad_batches = {i.step for i in incidents_in(window) if i.blame in ("rows", "batch")}
+        return super().observe(window)
 
     def judge(self, step: Step, model: ModelInfo) -> Mapping[str, int]:
+        if step.number in self._bad_batches:
+            return {}
         peaks, sizes = step.modules("act_max"), step.modules("act_std")
         range_used = step.modules("act_range_used")
         seen = [info for info in model.modules if math.isfinite(peaks.get(info.name, math.nan))]
