@@ -54,6 +54,14 @@ def gradients_return_after_a_lull():
     train(task, 500, before=at(400, lambda _: weight.update(now=1)))
 
 
+@case("MLP", "second_moment_swamped", "*", onset=150)
+def fill_value_freezes_weights():
+    def fill(x, y):
+        return torch.cat([torch.full_like(x[:4], 1e12), x[4:]]), y
+
+    train(tasks.mlp(), 300, batch=batches(150, 150, fill))
+
+
 # Activations
 
 

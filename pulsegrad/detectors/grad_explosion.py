@@ -184,6 +184,7 @@ class GradExplosion(ConfiguredDetector):
             explains=(
                 *("loss_spike", "loss_divergence", "stale_second_moment", "clipping", "dead_units"),
                 *("weight_drift", "activation_growth", "update_ratio", "saturation", "dead_module"),
+                "second_moment_swamped",
             ),
         ),
     )

@@ -88,7 +88,7 @@ class LossDivergence(ConfiguredDetector):
             ),
             explains=(
                 *("loss_spike", "loss_plateau", "overfitting"),
-                *("grad_explosion", "activation_growth"),
+                *("grad_explosion", "activation_growth", "second_moment_swamped"),
             ),
         ),
     )

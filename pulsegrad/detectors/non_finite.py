@@ -57,7 +57,7 @@ class NonFinite(Detector):
                 "not a number",
                 "overflow",
             ),
-            explains=("*",),
+            explains=("*", "second_moment_swamped"),
             folds=False,
         ),
     )

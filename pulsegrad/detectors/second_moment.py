@@ -1,4 +1,4 @@
-"""Adam's estimate of the gradients' size, when it lags behind them."""
+"""Adam's estimate of the gradients' size, when it lags behind them or is far too large."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pulsegrad._util.text import number
-from pulsegrad.detectors.base import setting
+from pulsegrad._util.text import count, number
+from pulsegrad.detectors.base import EventDetector, setting
 from pulsegrad.detectors.context import ContextDetector
 from pulsegrad.detectors.modules import label, others
 from pulsegrad.detectors.series import LatestEvent
 from pulsegrad.records import Finding, Kind, ModelInfo
-from pulsegrad.window import Step, Window
+from pulsegrad.window import Event, Step, Window
 
 _USUAL_BETA2 = 0.999
 """PyTorch's default, for a run that did not report its own."""
@@ -106,3 +106,42 @@ class StaleSecondMoment(ContextDetector):
     def _follows_targets(self, step: Step) -> bool:
         """Whether this step's loss is what a shift of the targets, and no instability, would give."""
         return step.loss is not None and self.targets.explain(step.number, step.loss)
+
+
+class SecondMomentSwamped(EventDetector):
+    """Reports weights that Adam has all but stopped moving, long after the loss looks fine again."""
+
+    needs = ("adam_rms",)
+    kinds = (
+        Kind(
+            "second_moment_swamped",
+            "A huge gradient has filled Adam's second moment, so those weights hardly move any more.",
+            title="A huge gradient has frozen weights",
+            signal="In 5% of a module's sampled elements, v is infinite, or is over a million and "
+            "over a million times the largest ordinary squared gradient.",
+            look_alikes="Gradients that shrink as the model converges, or that stay large. Finite "
+            "moments that a checkpoint brings are taken as they are.",
+            remedy="Go back to a checkpoint before this step, or reset the optimizer's state. Then "
+            "mend the batch, and clip gradients.",
+            symptoms=(
+                "exp_avg_sq is inf",
+                "weights stopped updating after a huge gradient",
+                "adam stuck after a spike",
+            ),
+            explains=("loss_plateau", "update_ratio", "updates_lost", "dead_module"),
+        ),
+    )
+    stat = "update_ratio"
+    example_events = (Event(5, "second_moment_swamped", ("fc",), {"share": 0.4, "moment": 1e30}),)
+
+    def describe(self, event: Event, model: ModelInfo) -> str:
+        first, *rest = event.modules
+        moment = float(event.data["moment"])
+        elsewhere = f", as have some in {count(len(rest), 'other module')}" if rest else ""
+        state = "has overflowed, and will stay infinite"
+        if moment < math.inf:
+            state = f"has reached {number(moment)}, and shrinks only by a factor of beta2 a step"
+        return (
+            f"About {event.data['share']:.0%} of the weights in {label(first, model)} have all but "
+            f"stopped moving{elsewhere}. Adam's second moment {state}."
+        )

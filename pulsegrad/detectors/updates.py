@@ -18,7 +18,7 @@ from pulsegrad.window import Step
 OUT_OF_CONTROL = (
     *("grad_explosion", "loss_spike", "loss_divergence", "loss_plateau", "dead_units"),
     *("saturation", "activation_growth", "activation_collapse", "stale_second_moment"),
-    *("dead_module", "clipping"),
+    *("dead_module", "clipping", "second_moment_swamped"),
 )
 """The kinds that follow when weights move too far."""
 

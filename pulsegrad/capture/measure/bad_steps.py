@@ -28,6 +28,8 @@ from pulsegrad.records import Note
 from pulsegrad.store.incidents import EVENT, Incident
 
 _NO_ACTION = Action()
+_HUGE_LOSS = 1e12
+"""A finite loss of this size may well have gradients whose squares overflow float32."""
 _UPDATED = "on a device the gradient norm is known only after the update, which spoiled the weights"
 _APART = Note(
     "coverage",
@@ -252,7 +254,7 @@ class BadSteps(Measurement):
         spoils = not _is_finite(norm) and not facts.has_scaler
         was_spoiled, self._spoiled = self._spoiled, spoils and not skipped
         where = "unobserved"
-        if spoils or not _is_finite(facts.loss):
+        if (spoils and (skipped or not _may_only_be_huge(facts))) or not _is_finite(facts.loss):
             kind, level = "non_finite", Level.USUAL if was_spoiled else Level.BAD
         elif facts.loss_level:
             kind, level, usual = "loss_spike", facts.loss_level, facts.usual_loss
@@ -305,3 +307,9 @@ class BadSteps(Measurement):
 
 def _is_finite(value: float | None) -> bool:
     return value is None or math.isfinite(value)
+
+
+def _may_only_be_huge(facts: _Facts) -> bool:
+    """Whether a huge loss explains an infinite norm. A device sums the squares in float32."""
+    is_huge = facts.loss_level is Level.BAD and abs(facts.loss or 0.0) > _HUGE_LOSS
+    return is_huge and not facts.norms.on_host and facts.norms.total() == math.inf

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from pulsegrad.capture.attribution.model_index import ModelIndex
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
+from pulsegrad.capture.measure.swamped_moments import SwampedMoments
 from pulsegrad.capture.moments.calls import ModuleCall
 from pulsegrad.capture.moments.measurement import MeasuredRun, Measurement
 from pulsegrad.capture.moments.step import Step
@@ -198,7 +199,7 @@ class _Elements:
                 owners[id(largest[0])], largest[1], pick(largest[0])
             )
 
-    def finish(self, deferred: DeferredWork, fp16: bool) -> None:
+    def finish(self, deferred: DeferredWork, fp16: bool, swamping: SwampedMoments) -> None:
         """Leave the arithmetic to the worker."""
         if not (entries := self._entries):
             return
@@ -221,6 +222,7 @@ class _Elements:
                 if adam.any():
                     moments = np.where(adam, moments, 0.0) / np.repeat(correction, lengths)
                     _adam_stats(numbers, segments, grads, moments, adam & (grads != 0), eps)
+                    _look_for_swamping(numbers, segments, swamping, grads, moments, adam)
             _histogram(numbers, "weights", after)
 
         deferred.defer(work, self._before, self._after, self._grads, self._moments, self._steps)
@@ -272,6 +274,23 @@ def _adam_stats(
     segments.ratio(numbers, "adam_rms", segments.sum(lag), counted, root=True)
 
 
+def _look_for_swamping(
+    numbers: StepValues,
+    segments: _Segments,
+    swamping: SwampedMoments,
+    grads: Floats,
+    moments: Floats,
+    adam: Bools,
+) -> None:
+    if not np.isfinite(grads).all():  # Then the weights are spoiled, which is reported as that.
+        return
+    swamped = swamping.find(grads, moments)
+    if swamped.any() or swamping.has_named:
+        counts = zip(segments.modules, segments.sum(swamped), segments.sum(adam), strict=True)
+        shares = {name: float(some / whole) for name, some, whole in counts if whole}
+        swamping.report(numbers, shares, float(moments.max(initial=0.0, where=swamped)))
+
+
 class WeightUpdates(Measurement):
     """Records the ``update_*`` and ``adam_*`` statistics, and the histograms."""
 
@@ -282,6 +301,7 @@ class WeightUpdates(Measurement):
         self.fingerprints: list[WeightFingerprint] = []
         """From the first sample and the latest."""
         self._saw_fp16_at = 0
+        self._swamping = SwampedMoments()
 
     def _elements(self) -> _Elements:
         return _Elements(self.model.index)
@@ -304,6 +324,6 @@ class WeightUpdates(Measurement):
     def finish(self, step: Step) -> None:
         elements, modules = step.part(self._elements), self.model.index.info.modules
         halves = any(module.trainable and module.dtype == "float16" for module in modules)
-        elements.finish(step.deferred, halves or self._saw_fp16_at >= step.count)
+        elements.finish(step.deferred, halves or self._saw_fp16_at >= step.count, self._swamping)
         if elements.fingerprint:
             self.fingerprints[1:] = [elements.fingerprint]
