@@ -35,6 +35,7 @@ _SLOW_WORK = (
     "/safetensors/",
 )
 _SAVING = ("save", "upload", "push_to_hub", "checkpoint", "ckpt")
+_EVALUATING = re.compile(r"(^|_)(eval|validat)")
 _COLLECTIVE = re.compile(r"/torch/(distributed|nn/parallel)/")
 _WAITING_FOR_A_PERSON = ("/pdb.py", "/bdb.py", "pydevd")
 
@@ -53,8 +54,13 @@ def _is_slow_work(frame: FrameType) -> bool:
     file = frame.f_code.co_filename.replace("\\", "/")
     recomputes = "/torch/utils/" in file or "checkpoint_wrapper" in file
     return any(sign in file for sign in _SLOW_WORK) or (
-        not recomputes and any(word in frame.f_code.co_name for word in _SAVING)
+        not recomputes and _only_saves(frame.f_code.co_name)
     )
+
+
+def _only_saves(function: str) -> bool:
+    """One such as Trainer's ``_maybe_log_save_evaluate`` saves through another, whose name tells."""
+    return any(word in function for word in _SAVING) and not _EVALUATING.search(function)
 
 
 def _waits_for_a_person(frames: list[FrameType]) -> bool:

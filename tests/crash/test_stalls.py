@@ -113,6 +113,14 @@ def computing(gate):
     gate.acquire()
 
 
+def evaluate_and_save(gate):
+    computing(gate)
+
+
+def validate_and_save(gate):
+    save_weights(gate)
+
+
 def stall_after(*stays):
     """Has a thread stand at each place for so many seconds, by a clock that is told to the watch.
 
@@ -148,8 +156,13 @@ def stall_after(*stays):
         ([(save_weights, 200), (loading_a_batch, 70)], 60),
         ([(save_weights, 700)], 600),
         ([(loading_a_batch, 25), (computing, 25)] * 2, 60),
+        ([(evaluate_and_save, 70)], 60),
+        ([(validate_and_save, 200)], None),
     ],
-    ids=["long save", "two waits", "hang after a save", "hang in a save", "polling"],
+    ids=[
+        *("long save", "two waits", "hang after a save", "hang in a save", "polling"),
+        *("hang in an evaluation beside a save", "long save beside an evaluation"),
+    ],
 )
 def test_time_spent_in_one_place_is_not_charged_to_the_next(stays, reported):
     assert stall_after(*stays) == reported
