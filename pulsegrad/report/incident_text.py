@@ -61,7 +61,7 @@ _STORIES = {
         "Check the checkpoint, the initialisation, and any code that writes to these weights.",
     ),
     "buffer": (
-        "The running statistics{of} are not finite, so evaluation will give NaN",
+        "The running statistics{of} are not finite, so evaluation will be wrong",
         "Restore a checkpoint or reset that layer's running statistics, and mend the overflow "
         "before it.",
     ),
