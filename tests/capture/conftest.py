@@ -14,3 +14,18 @@ def routine_steps(monkeypatch):
 
     monkeypatch.setattr(FastPath, "take_loss", noting)
     return counts
+
+
+@pytest.fixture
+def routine_updates(monkeypatch):
+    """The counts of the steps whose update it has taken too. Any step is quick enough for it."""
+    counts, take_step = [], FastPath.take_step
+
+    def noting(path, *call):
+        if is_taken := take_step(path, *call):
+            counts.append(path.recorder.count)
+        return is_taken
+
+    monkeypatch.setattr(FastPath, "take_step", noting)
+    monkeypatch.setattr("pulsegrad.capture.step.recorder._SLOW", 3600)
+    return counts

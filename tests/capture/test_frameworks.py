@@ -147,6 +147,46 @@ def test_trl(method):
     with_and_without(train)
 
 
+def with_one_group(rows, **options):
+    from transformers import Trainer
+
+    model = tiny_gpt()
+    optimizers = torch.optim.AdamW(model.parameters(), 1e-3), None
+    arguments = trainer_arguments(max_steps=70, **options)
+    return Trainer(
+        model, arguments, train_dataset=rows, eval_dataset=rows[:8], optimizers=optimizers
+    )
+
+
+@pytest.mark.slow
+def test_trainer_takes_the_fast_path(routine_updates):
+    def train():
+        rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (400, 8))]
+        return logged(with_one_group(rows, eval_strategy="steps", eval_steps=60))
+
+    with_and_without(train)
+    assert len(routine_updates) > 5
+
+
+def test_accelerate_takes_the_fast_path(routine_updates):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    def train():
+        AcceleratorState._reset_state(True)
+        accelerator, model, log = Accelerator(cpu=True), mlp(), {}
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        for step in range(1, 71):
+            accelerator.backward(loss := loss_of(model))
+            log[step] = loss.item(), accelerator.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+        return model, log
+
+    with_and_without(train)
+    assert len(routine_updates) > 5
+
+
 def test_accelerate():
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState

@@ -231,7 +231,9 @@ class FastPath(ABC):
     def take_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> bool:
         """Before the update. ``args`` begins with the optimizer."""
         loss, recorder, model = self._loss, self.recorder, self._model
-        if loss is None or self.optimizer() is not optimizer or kwargs or len(args) > 1:
+        if loss is None or self.optimizer() is not optimizer:
+            return False
+        if (kwargs or len(args) > 1) and not _gives_no_closure(args, kwargs):
             return False
         groups = optimizer.param_groups
         parameters, rate = groups[0]["params"], groups[0]["lr"]
@@ -306,6 +308,12 @@ class FastPath(ABC):
         if (clip := self._clip()) and self.recorder.is_on_this_thread:
             clip.remember([leaf])
         return clip
+
+
+def _gives_no_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call is ``step(None)`` or ``step(closure=None)``, as Accelerate makes it."""
+    given = [*args[1:], *kwargs.values()]
+    return len(given) == 1 and given[0] is None and kwargs.keys() <= {"closure"}
 
 
 def _is_plain_clipping(clip: Clip, parameters: list[Tensor]) -> bool:
