@@ -24,6 +24,10 @@ MODELS = {
     "clipping and batch norm": lambda: mlp().insert(2, nn.BatchNorm1d(16)),
     "in parts": InParts,
     "deep, with clipping": deep,
+    "groups": mlp,
+    "groups, a frozen layer and clipping": lambda: mlp().insert(
+        2, nn.Linear(16, 16).requires_grad_(False)
+    ),
 }
 
 
@@ -32,6 +36,8 @@ SETUPS = [
     *(("plain", device, nullcontext) for device in DEVICES[1:]),
     ("clipping and batch norm", "standin", late),
     ("deep, with clipping", "standin", late),
+    ("groups, a frozen layer and clipping", "standin", nullcontext),
+    ("groups, a frozen layer and clipping", "standin", late),
     ("clipping and a device that lags", "standin", nullcontext),
 ]
 
@@ -57,6 +63,19 @@ def clip(model, optimizer):
     loss_of(model).backward()
     nn.utils.clip_grad_norm_(model.parameters(), 0.01)
     optimizer.step()
+    optimizer.zero_grad()
+
+
+def without_clipping(model, optimizer):
+    loss_of(model).backward()
+    optimizer.step(closure=None)
+    optimizer.zero_grad()
+
+
+def clip_a_part(model, optimizer):
+    loss_of(model).backward()
+    nn.utils.clip_grad_norm_(model[-1].parameters(), 0.01)
+    optimizer.step(None)
     optimizer.zero_grad()
 
 
@@ -136,6 +155,10 @@ ODD_STEPS = {
     "nan": lambda model, optimizer: routine(model, optimizer, factor=torch.nan),
     "new rate": change(lambda model, optimizer: optimizer.param_groups[0].update(lr=1e-5)),
     "frozen layer": change(lambda model, optimizer: model[0].requires_grad_(False)),
+    "thawed layer": change(lambda model, optimizer: model.requires_grad_(True)),
+    "empty group": change(lambda model, optimizer: optimizer.add_param_group({"params": []})),
+    "no clipping": without_clipping,
+    "clipping of a part": clip_a_part,
     "lost state": change(lambda model, optimizer: optimizer.state.clear()),
 }
 
@@ -152,11 +175,20 @@ def behind_from_backward_on(model):
             yield
 
 
+def in_groups(model):
+    """As Trainer makes them: of the trainable parameters, and only weights decay."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    return [
+        {"params": [p for p in trained if p.dim() > 1], "weight_decay": 0.01},
+        {"params": [p for p in trained if p.dim() == 1]},
+    ]
+
+
 def window_of(odd_step, kind, device):
     torch.manual_seed(0)
     model = MODELS.get(kind, mlp)().to(device)
     model.clips = "clipping" in kind
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    optimizer = torch.optim.Adam(in_groups(model) if "groups" in kind else model.parameters(), 1e-3)
     with pug.init(sample_every=55) as session:
         for step in range(1, STEPS + 1):
             lags = "lags" in kind and step % 3
@@ -185,7 +217,8 @@ def test_both_paths_give_the_same_window(odd_step, kind, device, pace, monkeypat
         full = window_of(odd_step, kind, device)
 
     assert list(fast.steps) == list(full.steps) == list(range(1, STEPS + 1))
-    for stat in ("loss", "lr", "grad_norm", "clip_coef", "clip_max_norm", "skipped"):
+    rates = {stat for window in (fast, full) for stat in window.run_stats if stat.startswith("lr")}
+    for stat in ("loss", "grad_norm", "clip_coef", "clip_max_norm", "skipped", *rates):
         np.testing.assert_array_equal(fast.series(stat).steps, full.series(stat).steps)
         np.testing.assert_allclose(fast.series(stat).values, full.series(stat).values, rtol=1e-6)
     norms = fast.table("grad_norm"), full.table("grad_norm")

@@ -147,22 +147,18 @@ def test_trl(method):
     with_and_without(train)
 
 
-def with_one_group(rows, **options):
+@pytest.mark.slow
+@pytest.mark.parametrize("adapters", [False, True])
+def test_trainer_takes_the_fast_path(adapters, routine_updates):
+    from peft import LoraConfig, get_peft_model
     from transformers import Trainer
 
-    model = tiny_gpt()
-    optimizers = torch.optim.AdamW(model.parameters(), 1e-3), None
-    arguments = trainer_arguments(max_steps=70, **options)
-    return Trainer(
-        model, arguments, train_dataset=rows, eval_dataset=rows[:8], optimizers=optimizers
-    )
-
-
-@pytest.mark.slow
-def test_trainer_takes_the_fast_path(routine_updates):
     def train():
         rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (400, 8))]
-        return logged(with_one_group(rows, eval_strategy="steps", eval_steps=60))
+        config = LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True)
+        model = get_peft_model(tiny_gpt(), config) if adapters else tiny_gpt()
+        arguments = trainer_arguments(max_steps=70, eval_strategy="steps", eval_steps=60)
+        return logged(Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:8]))
 
     with_and_without(train)
     assert len(routine_updates) > 5

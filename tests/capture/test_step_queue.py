@@ -30,7 +30,7 @@ def numbers_in(items):
 @given(st.lists(st.sampled_from(["row", "row elsewhere", "record", "collect"]), max_size=40))
 def test_every_step_is_collected_once_and_in_order(actions):
     queue, added, collected = StepQueue(), {}, []
-    queue.expect_rows(None, (), [])
+    queue.expect_rows(None, (), [], ("lr",))
     for number, action in enumerate(actions):
         if action == "collect":
             collected += [(n, i.bindings) for i in queue.collect(False) for n in numbers_in([i])]

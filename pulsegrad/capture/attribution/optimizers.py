@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from typing import Any
 
 from torch import Tensor
@@ -81,6 +81,11 @@ class TrackedOptimizer:
         """It has applied its first update, in the run's step with this count."""
         self.started, self.started_at = True, count
         self.stateful = any(v is not None for s in states(optimizer) for v in s.values())
+
+
+def rate_stats(values: Iterable[str]) -> tuple[str, ...]:
+    """Those of a step's statistics that ``read_rates`` has added."""
+    return tuple(stat for stat in values if stat == "lr" or stat in _GROUP_STATS)
 
 
 def read_rates(optimizer: Optimizer, values: dict[str, float | Tensor], alone: bool) -> None:

@@ -35,6 +35,8 @@ class RoutineSteps(NamedTuple):
     model_index: ModelIndex
     arrangement: tuple[Any, ...]
     """Whose the gradient norms are."""
+    rate_stats: tuple[str, ...]
+    """The statistics that a row's learning rate stands for."""
     bindings: Any
     """The tracker runs that were live."""
     rows: list[bytes]
@@ -55,7 +57,7 @@ class StepQueue:
         """Steps that found it full."""
         self._items: deque[Queued | bytes] = deque()
         """An empty ``RoutineSteps`` is the heading of the rows after it."""
-        self._layout: tuple[ModelIndex, tuple[Any, ...]]
+        self._layout: tuple[ModelIndex, tuple[Any, ...], tuple[str, ...]]
         self._pack: Callable[..., bytes]
         self._bindings: Any = _UNSAID
         """Those of the last heading that was added."""
@@ -73,10 +75,14 @@ class StepQueue:
             self.dropped += 1
 
     def expect_rows(
-        self, model_index: ModelIndex, counted: tuple[Set[int], ...], parts: Sequence[Ids]
+        self,
+        model_index: ModelIndex,
+        counted: tuple[Set[int], ...],
+        parts: Sequence[Ids],
+        rate_stats: tuple[str, ...],
     ) -> None:
         """The next rows hold the gradient norms of these parts, of which these ids count."""
-        self._layout, self._bindings = (model_index, (*counted, None, *parts)), _UNSAID
+        self._layout, self._bindings = (model_index, (*counted, None, *parts), rate_stats), _UNSAID
         self._pack = Struct(f"{FIRST_NORM + sum(map(len, parts))}d").pack
 
     def add_row(self, number: int, seconds: float, values: RowValues, bindings: Any) -> None:

@@ -87,10 +87,12 @@ def _scalars(record: StepRecord, fetched: HostCopies) -> dict[str, float]:
     return values
 
 
-def _routine_scalars(table: Floats) -> list[dict[str, float]]:
+def _routine_scalars(table: Floats, rate_stats: Sequence[str]) -> list[dict[str, float]]:
     """The same for steps of the fast path."""
     columns = table.T[[queue.LOSS, queue.RATE, queue.SECONDS]].tolist()
     found = [{"loss": a, "lr": b, "step_time": c} for a, b, c in zip(*columns, strict=True)]
+    for values in found if len(rate_stats) > 1 else ():
+        values.update(dict.fromkeys(rate_stats, values["lr"]))
     limits, totals = table.T[[queue.CLIP_LIMIT, queue.CLIP_TOTAL]].tolist()
     for values, limit, total in zip(found, limits, totals, strict=True):
         if limit < math.inf:
@@ -169,7 +171,7 @@ class StepTotals:
                 times += table[:, queue.TIME].tolist()
                 sampled += [False] * len(norms)
                 known += [True] * len(norms)
-                scalars += _routine_scalars(table)
+                scalars += _routine_scalars(table, item.rate_stats)
             else:
                 values = _scalars(item, fetched.copies)
                 arrangement, flat = _norms(item, values, fetched.copies)

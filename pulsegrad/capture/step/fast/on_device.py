@@ -35,7 +35,6 @@ class DevicePath(FastPath):
         super().__init__(optimizer, last, around)
         (self._counted,) = last.stepped.values()
         self._reader = PromptReader(self._device)
-        self._has_all_gradients = self._parts == [self._ids]
         self._has_caught_up = False
         """Whether the norms of all earlier steps are known to have been judged."""
 
@@ -55,7 +54,8 @@ class DevicePath(FastPath):
     def _read_norms(self, parameters: list[Tensor], total: Tensor | None) -> Norms | None:
         grads = list(map(grad_of, parameters))
         if not self._has_all_gradients:
-            present = [key for key, grad in zip(self._ids, grads, strict=True) if grad is not None]
+            pairs = zip(self._read_ids, grads, strict=True)
+            present = [key for key, grad in pairs if grad is not None]
             if [tuple(present)] != self._parts:
                 return None
             grads = [grad for grad in grads if grad is not None]
@@ -109,7 +109,7 @@ class DevicePath(FastPath):
         record = StepRecord(0, recorder.model.index)
         record.add_optimizer(key, self._counted, recorder.model.index, [loss], None)
         record.add_norms(readings, parameters)
-        record.values["lr"] = rate
+        record.values.update(dict.fromkeys(self._rate_stats, rate))
         number = recorder.before_routine_update(record)
         self._has_caught_up = False
         recorder.planner.trigger.put_off(key, reading)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from math import hypot, inf, isfinite
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from pulsegrad._private.pytorch import foreach_norm
-from pulsegrad.capture.step.fast.path import FastPath, KnownNorms, Surroundings, grad_of
+from pulsegrad.capture.step.fast.path import FastPath, KnownNorms, grad_of
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.tensors.norms import TINY, Values
 
@@ -17,11 +16,6 @@ _item = Tensor.item
 
 class HostPath(FastPath):
     """Leaves a row of plain numbers for each step."""
-
-    def __init__(self, optimizer: Optimizer, last: StepRecord, around: Surroundings) -> None:
-        super().__init__(optimizer, last, around)
-        self._is_simple = self._plan.is_simple and self._parts == [self._ids]
-        """False if some gradients are large or absent, or are read in stacks."""
 
     @staticmethod
     def can_read(last: StepRecord, parameters: list[Tensor]) -> bool:
@@ -38,7 +32,7 @@ class HostPath(FastPath):
 
     def _read_norms(self, parameters: list[Tensor], total: Tensor | None) -> KnownNorms | None:
         grads = list(map(grad_of, parameters))
-        if self._is_simple:
+        if self._has_all_gradients and self._plan.is_simple:
             try:
                 norms = list(map(_item, foreach_norm(grads)))
             except (TypeError, RuntimeError):  # A gradient is missing or sparse.

@@ -17,7 +17,9 @@ from torch.optim import Optimizer
 from pulsegrad._private.pytorch import sequence_number, version
 from pulsegrad._util.tensor_ref import TensorRef
 from pulsegrad.capture.attribution.backward_passes import BackwardPasses, SeenGradient
+from pulsegrad.capture.attribution.model_search import parameters_of
 from pulsegrad.capture.attribution.optimizer_view import OptimizerView
+from pulsegrad.capture.attribution.optimizers import rate_stats
 from pulsegrad.capture.incidents.kept_passes import KeptPasses
 from pulsegrad.capture.moments.update import Clip
 from pulsegrad.capture.step.fast.full_steps import is_tiny, next_full_step
@@ -27,7 +29,7 @@ from pulsegrad.capture.step.loop_skips import LoopSkips
 from pulsegrad.capture.step.record import StepRecord
 from pulsegrad.capture.step.recorder import StepRecorder
 from pulsegrad.capture.tensors import graph
-from pulsegrad.capture.tensors.norms import NormGroup, NormPlans
+from pulsegrad.capture.tensors.norms import Ids, NormGroup, NormPlans
 
 grad_of = attrgetter("grad")
 
@@ -67,13 +69,18 @@ class FastPath(ABC):
         """It serves no step beyond this one."""
         self._keep_every = _KEEP_EVERY if is_tiny(recorder.step_seconds) else 1
         self._key = id(optimizer)
-        self._ids = tuple(map(id, parameters := optimizer.param_groups[0]["params"]))
+        self._ids = tuple(map(id, parameters := parameters_of(optimizer)))
+        self._group_count = len(optimizer.param_groups)
+        self._rate_stats = rate_stats(last.values)
+        """The statistics that hold the learning rate, which is the same in all groups."""
         self._device: torch.device = parameters[0].device
         self.is_on_device: bool = self._device.type != "cpu"
         self._parts = [part.ids for part in last.readings[0].parts]
-        self._plan = around.plans.get(parameters)
+        self._plans = around.plans
+        self._prepare_to_read(parameters, self._ids)
         self._known = KnownSteps(recorder, self._key)
-        recorder.queue.expect_rows(self._model.index, tuple(last.stepped.values()), self._parts)
+        counted = tuple(last.stepped.values())
+        recorder.queue.expect_rows(self._model.index, counted, self._parts, self._rate_stats)
         self._rate = float(last.values["lr"])
         self._modes = self._model.modes()
         self._kept, self._skips = recorder.bad_steps.kept, around.skips
@@ -105,11 +112,12 @@ class FastPath(ABC):
             return False
         if not last.settled:  # It awaits an optimizer that is gone. Only the full path can end it.
             return False
-        if len(last.readings) != 1 or len(last.losses) != 1 or len(optimizer.param_groups) != 1:
+        if len(last.readings) != 1 or len(last.losses) != 1:
             return False
-        (parts, _, clip), parameters = last.readings[0], optimizer.param_groups[0]["params"]
+        (parts, _, clip), parameters = last.readings[0], parameters_of(optimizer)
         return (
-            type(last.values.get("lr")) is float
+            type(rate := last.values.get("lr")) is float
+            and _all_have(optimizer.param_groups, rate)
             and not isinstance(optimizer, OptimizerView)
             and (clip is None or _is_plain_clipping(clip, parameters))
             and "loss_scale" not in last.values
@@ -118,6 +126,18 @@ class FastPath(ABC):
             and len({p.device for p in parameters}) == 1
             and cls.can_read(last, parameters)
         )
+
+    def _prepare_to_read(self, parameters: list[Tensor], ids: Ids) -> bool:
+        """False if some of the optimizer's parameters are not among these.
+
+        A loop may clip all the model's parameters, frozen ones too, in another order than the groups'.
+        """
+        if not (plan := self._plans.get(parameters)).ids.issuperset(self._ids):
+            return False
+        self._plan, self._read_ids = plan, ids
+        self._has_all_gradients = self._parts == [ids]
+        """Whether each of them has one, and a routine step reads them all in this order."""
+        return True
 
     # What depends on the device
 
@@ -207,8 +227,10 @@ class FastPath(ABC):
             or type(total) is not Tensor
             or type(limit) not in (float, int)
             or limit == inf
-            or tuple(map(id, parameters)) != self._ids
         ):
+            return False
+        ids = tuple(map(id, parameters))
+        if ids != self._read_ids and not self._prepare_to_read(parameters, ids):
             return False
         if (norms := self._read_norms(parameters, total)) is None:
             return False
@@ -237,9 +259,13 @@ class FastPath(ABC):
             return False
         groups = optimizer.param_groups
         parameters, rate = groups[0]["params"], groups[0]["lr"]
+        if len(groups) > 1:
+            if not _all_have(groups, rate):
+                return False
+            parameters = parameters_of(optimizer)
         if (
             recorder.coming.deferred.jobs
-            or len(groups) != 1
+            or len(groups) != self._group_count
             or type(rate) is not float
             or not 0.0 < rate <= 2.0 * self._rate
             or tuple(map(id, parameters)) != self._ids
@@ -253,9 +279,11 @@ class FastPath(ABC):
         norms: Norms | None
         if self._clipping:
             limit, norms = self._clipping
-        elif norms := self._read_norms(parameters, None):
-            limit = nan
         else:
+            if self._read_ids is not self._ids:
+                self._prepare_to_read(parameters, self._ids)
+            limit, norms = nan, self._read_norms(parameters, None)
+        if norms is None:
             return False
         if norms[1] is not None and type(loss) is float:
             each, whole, clipped_by = norms
@@ -310,6 +338,13 @@ class FastPath(ABC):
         return clip
 
 
+def _all_have(groups: list[dict[str, Any]], rate: object) -> bool:
+    """Groups often differ only in their weight decay."""
+    return all(
+        type(own := group.get("lr")) is type(rate) is float and own == rate for group in groups
+    )
+
+
 def _gives_no_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the call is ``step(None)`` or ``step(closure=None)``, as Accelerate makes it."""
     given = [*args[1:], *kwargs.values()]
@@ -318,4 +353,4 @@ def _gives_no_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _is_plain_clipping(clip: Clip, parameters: list[Tensor]) -> bool:
     is_by_norm = clip.max_norm is not None and clip.max_norm < inf
-    return is_by_norm and not clip.read_late and clip.ids == set(map(id, parameters))
+    return is_by_norm and not clip.read_late and clip.ids >= set(map(id, parameters))
