@@ -129,6 +129,7 @@ class Guard:
             self._thread.start()
             rescuer = rescues * (self._thread.native_id or 0)
             if settings.crash_guard:
+                self._stall.keep_from_compiler(self._undo)
                 self._fatal = Fatal(folder, self._undo, rescuer)
                 if hasattr(faulthandler, "register"):
                     self._sigterm = Sigterm(folder, self._undo, rescuer)

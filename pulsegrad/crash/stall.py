@@ -7,6 +7,7 @@ import linecache
 import re
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from pulsegrad._private.python import stack_of
-from pulsegrad._private.pytorch import compiled_forward
+from pulsegrad._private.pytorch import before_compiling, compiled_forward
 from pulsegrad._util.text import duration
 from pulsegrad.records import Finding, Severity
 from pulsegrad.report.death import LIBRARY
@@ -105,6 +106,28 @@ class Stall:
         """Where the thread has stood lately, each with the time on ``_clock`` when it came."""
         self._clock = self._stillest = 0.0
         self._wire: _Tripwire | None = None
+        self._may_wire = False
+        self._wiring = threading.RLock()
+
+    def keep_from_compiler(self, undo: ExitStack) -> None:
+        """Allow tripwires until torch.compile begins. It raises if a hook goes while it traces."""
+        self._may_wire = before_compiling(undo, self._before_compiling)
+
+    def _before_compiling(self) -> None:
+        with self._wiring:
+            self._may_wire = False
+            self._remove_wire()
+
+    def _add_wire(self, thread: int) -> None:
+        with self._wiring:
+            if self._may_wire and not (self._wire or compiled_forward()):
+                self._wire = _Tripwire(thread)
+
+    def _remove_wire(self) -> None:
+        with self._wiring:
+            wire, self._wire = self._wire, None
+            if wire:
+                wire.remove()
 
     def mark(self) -> None:
         """Remember the way to a step, up to the script or notebook cell."""
@@ -117,9 +140,7 @@ class Stall:
     def rest(self) -> None:
         """The thread is not standing still."""
         self._first_seen = {}
-        wire, self._wire = self._wire, None
-        if wire:
-            wire.remove()
+        self._remove_wire()
 
     def moved(self, step: int, first: bool) -> Finding | None:
         """Steps have come again. Returns the end of a stall, if there was one."""
@@ -141,7 +162,7 @@ class Stall:
         stack = tuple((id(frame.f_code), frame.f_lineno) for frame in frames)
         came = self._first_seen.setdefault(stack, self._clock)
         self._clock += elapsed
-        if len(self._first_seen) > _FEW or (self._wire and self._wire.tripped):
+        if len(self._first_seen) > _FEW or ((wire := self._wire) and wire.tripped):
             self.rest()
             return 0.0
         return self._clock - came
@@ -160,8 +181,8 @@ class Stall:
         limit = min(limit, timeout * (2 if busy else 1) / 3) if timeout else limit
         self._stillest = self._stillest if busy else max(self._stillest, still)
         if still < limit:
-            if still > limit / 4 and not (self._wire or busy or compiled_forward()):
-                self._wire = _Tripwire(thread)
+            if still > limit / 4 and not busy:
+                self._add_wire(thread)
             return None
         self.rest()
         file = frames[0].f_code.co_filename.replace("\\", "/")

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,26 @@ def test_a_compiled_validation_on_slow_data_is_no_stall_but_a_hang_in_it_is(devi
     with pug.init(sinks=[sink], stall_seconds=1.5):
         train(12, called, each=pause, device=device)
     assert stalled_at() == [9]
+
+
+def test_the_hook_of_a_pause_is_gone_before_the_compiler_traces():
+    def backend(graph, inputs):
+        traced_with.append(len(hooks))
+        return graph
+
+    hooks, traced_with, stall = torch.nn.modules.module._global_forward_pre_hooks, [], Stall(60)
+    gate = threading.Semaphore(0)
+    (thread := threading.Thread(target=loading_a_batch, args=[gate])).start()
+    with ExitStack() as undo:
+        undo.callback(stall.rest)
+        undo.callback(gate.release)
+        stall.keep_from_compiler(undo)
+        eventually(lambda: stack_of(thread.ident)[0].f_code.co_name == "wait")
+        stall.look(thread.ident, 20.0, step=0, timeout=None)
+        assert len(hooks) == 1
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+        stall.look(thread.ident, 1.0, step=0, timeout=None)
+        assert (traced_with, len(hooks)) == ([0], 0)
 
 
 def save_weights(gate):
