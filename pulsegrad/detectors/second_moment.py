@@ -120,7 +120,7 @@ class SecondMomentSwamped(EventDetector):
             signal="In 5% of a module's sampled elements, v is infinite, or is over a million and "
             "over a million times the largest ordinary squared gradient.",
             look_alikes="Gradients that shrink as the model converges, or that stay large. Finite "
-            "moments that a checkpoint brings are taken as they are.",
+            "moments that a checkpoint brings are taken as they are. Adamax and RMSprop are not checked.",
             remedy="Go back to a checkpoint before this step, or reset the optimizer's state. Then "
             "mend the batch, and clip gradients.",
             symptoms=(
@@ -140,7 +140,7 @@ class SecondMomentSwamped(EventDetector):
         elsewhere = f", as have some in {count(len(rest), 'other module')}" if rest else ""
         state = "has overflowed, and will stay infinite"
         if moment < math.inf:
-            state = f"has reached {number(moment)}, and shrinks only by a factor of beta2 a step"
+            state = f"has reached {number(moment)}, and shrinks slowly if at all"
         return (
             f"About {event.data['share']:.0%} of the weights in {label(first, model)} have all but "
             f"stopped moving{elsewhere}. Adam's second moment {state}."

@@ -13,14 +13,14 @@ from tests.helpers import batch, cli_json, loss_of, mlp, warnings_of
 KIND, BAD = "second_moment_swamped", 30
 
 
-def train(device, fill, steps=60, each=lambda step, optimizer: None, clip=None, **adam):
+def train(device, fill, steps=60, each=lambda step, optimizer: None, clip=None, at=BAD, **adam):
     torch.manual_seed(0)
     with pug.init(sample_every=10):
         model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3)).to(device)
         optimizer = torch.optim.Adam(model.parameters(), 1e-3, **adam)
         for step in range(1, steps + 1):
             x, y = batch()
-            if step == BAD:
+            if step == at:
                 x[3] = fill
                 y[3] = model(x.to(device))[3].argmin().item()
             nn.functional.cross_entropy(model(x.to(device)), y.to(device)).backward()
@@ -57,8 +57,13 @@ def test_it_ends_when_the_state_is_reset(device):
     assert found[KIND].resolved
 
 
-def test_it_ends_when_the_moments_have_shrunk(device):
-    assert train(device, 1e9, 120, betas=(0.5, 0.7))[KIND].resolved
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_it_ends_when_the_moments_have_shrunk_which_those_of_amsgrad_never_do(device, amsgrad):
+    assert train(device, 1e9, 120, betas=(0.5, 0.7), amsgrad=amsgrad)[KIND].resolved != amsgrad
+
+
+def test_the_first_batch_may_be_the_huge_one(device):
+    assert not train(device, 1e12, at=1)[KIND].resolved
 
 
 def test_clipping_protects_the_moments(device):

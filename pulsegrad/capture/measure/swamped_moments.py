@@ -37,12 +37,14 @@ class SwampedMoments:
         """Whether some module is thought to be swamped."""
         return bool(self._named)
 
-    def find(self, grads: Floats, moments: Floats) -> Bools:
-        """Which of a sample's elements are swamped."""
+    def find(self, grads: Floats, moments: Floats, is_fresh: bool) -> Bools:
+        """Which of a sample's elements are swamped. ``is_fresh`` at an optimizer's first update."""
         square = _largest(grads**2)
-        # A checkpoint may bring moments from a time when gradients were rightly larger.
-        ordinary = _largest(moments) if self._previous is None else min(square, self._previous)
-        self._ordinary, self._previous = max(self._ordinary, ordinary), square
+        if self._previous is not None:
+            self._ordinary = max(self._ordinary, min(square, self._previous))
+        elif not is_fresh:  # A checkpoint may be from a time when gradients were rightly larger.
+            self._ordinary = max(self._ordinary, _largest(moments))
+        self._previous = square
         return (moments > _FAR_ABOVE * max(self._ordinary, square)) | np.isposinf(moments)
 
     def report(self, numbers: StepValues, shares: Mapping[str, float], largest: float) -> None:

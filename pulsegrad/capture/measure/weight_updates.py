@@ -104,6 +104,14 @@ def _adam_settings(group: dict[str, Any]) -> tuple[float, float] | None:
     return (eps, beta) if isinstance(eps, float) and isinstance(beta, float) else None
 
 
+def _second_moment(state: dict[str, Any]) -> object:
+    """The one that Adam divides by. With ``amsgrad`` that is the largest so far."""
+    if "step" not in state:
+        return None
+    largest = state.get("max_exp_avg_sq")
+    return state.get("exp_avg_sq") if largest is None else largest
+
+
 def _held(tensor: Tensor) -> Tensor:
     """As ``pick`` sees it."""
     return local(tensor) if is_distributed(tensor) or tensor.is_complex() else tensor
@@ -179,7 +187,7 @@ class _Elements:
         owners, moments = self._model_index.owners, []
         for (place, weight, settings), has_grad in zip(parameters, self._has_grad, strict=True):
             state = optimizer.state.get(weight, {}) if has_grad and settings else {}
-            moments.append(_if_like(state.get("exp_avg_sq") if "step" in state else None, weight))
+            moments.append(_if_like(_second_moment(state), weight))
             adam = moments[-1] is not weight
             step = state["step"] if adam else 1.0
             on_device = isinstance(step, Tensor) and not step.is_cpu
@@ -222,7 +230,7 @@ class _Elements:
                 if adam.any():
                     moments = np.where(adam, moments, 0.0) / np.repeat(correction, lengths)
                     _adam_stats(numbers, segments, grads, moments, adam & (grads != 0), eps)
-                    _look_for_swamping(numbers, segments, swamping, grads, moments, adam)
+                    _look_for_swamping(numbers, segments, swamping, grads, moments, adam, steps)
             _histogram(numbers, "weights", after)
 
         deferred.defer(work, self._before, self._after, self._grads, self._moments, self._steps)
@@ -281,10 +289,11 @@ def _look_for_swamping(
     grads: Floats,
     moments: Floats,
     adam: Bools,
+    steps: Floats,
 ) -> None:
     if not np.isfinite(grads).all():  # Then the weights are spoiled, which is reported as that.
         return
-    swamped = swamping.find(grads, moments)
+    swamped = swamping.find(grads, moments, is_fresh=steps.max() <= 1)
     if swamped.any() or swamping.has_named:
         counts = zip(segments.modules, segments.sum(swamped), segments.sum(adam), strict=True)
         shares = {name: float(some / whole) for name, some, whole in counts if whole}
