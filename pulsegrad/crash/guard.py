@@ -111,6 +111,10 @@ class Guard:
         if not is_importing_for_spawn():
             self._begin()
 
+    def keep_from_compiler(self, undo: ExitStack) -> None:
+        """Capture wraps the same function of torch's, so the caller decides when ours is undone."""
+        self._stall.keep_from_compiler(undo)
+
     def _begin(self) -> None:
         self._begun, settings = True, self._settings
         if not settings.store or not (settings.crash_guard or settings.profile):
@@ -129,7 +133,6 @@ class Guard:
             self._thread.start()
             rescuer = rescues * (self._thread.native_id or 0)
             if settings.crash_guard:
-                self._stall.keep_from_compiler(self._undo)
                 self._fatal = Fatal(folder, self._undo, rescuer)
                 if hasattr(faulthandler, "register"):
                     self._sigterm = Sigterm(folder, self._undo, rescuer)

@@ -73,6 +73,7 @@ class Runtime:
         self._ender = RunEnder(self.runs, self.dispatcher, self.worker, self.hub, self.guard)
         self._protect_buffers(self.settings)
         self.worker.start()
+        self.guard.keep_from_compiler(self._undo)
         self.guard.start()
         self._cancel_exit = at_exit(self._at_exit)
         is_own_process = not is_importing_for_spawn()  # That may be a mere data loader worker.

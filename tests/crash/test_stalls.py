@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import pulsegrad as pug
+from pulsegrad._private import pytorch
 from pulsegrad._private.python import stack_of
 from pulsegrad.crash.stall import Stall
 from pulsegrad.testing import MemorySink
@@ -120,6 +121,12 @@ def test_the_hook_of_a_pause_is_gone_before_the_compiler_traces():
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
         stall.look(thread.ident, 1.0, step=0, timeout=None)
         assert (traced_with, len(hooks)) == ([0], 0)
+
+
+def test_a_session_leaves_the_compiler_as_it_was():
+    before = pytorch._compile_callbacks.run_start_callbacks
+    pug.init().close()
+    assert pytorch._compile_callbacks.run_start_callbacks == before
 
 
 def save_weights(gate):
