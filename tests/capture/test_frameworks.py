@@ -1,5 +1,6 @@
 """Hugging Face Trainer, TRL, Accelerate and Lightning, with ``pug.init()`` alone."""
 
+import itertools
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -162,6 +163,22 @@ def test_trainer_takes_the_fast_path(adapters, routine_updates):
 
     with_and_without(train)
     assert len(routine_updates) > 5
+
+
+@pytest.mark.slow
+def test_a_batch_with_no_labels_is_named_under_trainer():
+    from transformers import Trainer
+
+    def collate(rows):
+        ids, number = torch.stack(rows), next(numbers)
+        return {"input_ids": ids, "labels": torch.full_like(ids, -100) if number == 8 else ids}
+
+    numbers, rows = itertools.count(1), list(torch.randint(64, (52, 8)))
+    with pug.init():
+        arguments = trainer_arguments(remove_unused_columns=False)
+        Trainer(tiny_gpt(), arguments, collate, train_dataset=rows).train()
+    incident = pug.load().incidents[0]
+    assert (incident.step, incident.where, incident.blame) == (8, "no_labels", "batch")
 
 
 def test_accelerate_takes_the_fast_path(routine_updates):

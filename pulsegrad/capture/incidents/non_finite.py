@@ -182,7 +182,7 @@ def explain_loss(inquiry: Inquiry) -> Cause:
     if cause := _in_model(inquiry, backward=False):
         if cause.where == "input" and not cause.places and (data := _in_data(inquiry)):
             return cause._replace(blame=data.blame, places=data.places)
-        if cause.where == "forward" and cause.operation == "nll_loss" and not cause.places:
+        if cause.where == "forward" and not cause.places and _lacks_labels(inquiry, cause):
             return _without_labels(inquiry, cause)
         return cause
     bad_calls = [kept for kept in inquiry.kept.calls if _was_bad(kept)]
@@ -210,8 +210,18 @@ def explain_loss(inquiry: Inquiry) -> Cause:
     return Cause(where="loss") if were_finite else Cause()
 
 
+def _lacks_labels(inquiry: Inquiry, cause: Cause) -> bool:
+    """A model's own cross-entropy makes a NaN from finite scores only if it has no label.
+
+    Under Trainer it is a sum, which the model then divides by the count of labels.
+    """
+    if cause.operation != "div":
+        return cause.operation == "nll_loss"
+    counts = (kept.call.kwargs.get("num_items_in_batch") for kept in inquiry.kept.calls)
+    return any(count is not None and bool(count == 0) for count in counts)
+
+
 def _without_labels(inquiry: Inquiry, cause: Cause) -> Cause:
-    """A model's own cross-entropy makes a NaN from finite scores only if it has no label."""
     places = [0] if inquiry.batch.size == 1 else []
     return cause._replace(where="no_labels", blame="batch", places=places)
 
